@@ -1,0 +1,1 @@
+"""What runs the image steps: the DALI graph and the tuned CPU path."""

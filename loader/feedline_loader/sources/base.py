@@ -1,0 +1,69 @@
+"""What every source offers, and what it is given to open itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from feedline_loader.limits import DataLimits
+from feedline_loader.roots import Roots
+from feedline_protocol.keyed import Ids
+
+Column = NDArray[Any] | list[Any]
+"""One value a row. Either one array whose first axis is the rows, or a list of bytes-like
+objects, strings or arrays. A TFRecord's int64 and float lists are always 1-D arrays, and a bytes
+list is its one value, or a Python list when it has none or several."""
+
+
+@dataclass(frozen=True)
+class SourceContext:
+    roots: Roots
+    base: Path
+    """What a relative path in a recipe is relative to."""
+    cache_dir: Path
+    limits: DataLimits = field(default_factory=DataLimits)
+    keep_damaged: bool = False
+    """Whether the good records of a truncated shard are served, with a warning."""
+    progress: Callable[[str, int, int | None], None] = lambda activity, done, total: None
+
+
+@dataclass
+class Rows:
+    columns: dict[str, Column]
+    errors: dict[int, str] = field(default_factory=dict)
+    """Why a row could not be read, by row number. Its values in `columns` mean nothing."""
+
+
+class Source(ABC):
+    """An opened data set. Many threads read it at once."""
+
+    count: int
+    classes: tuple[str, ...] | None
+    listing_digest: str
+    """Of the samples' names, order and labels. The same wherever the data is moved."""
+    content_digest: str
+    """Of what can cheaply be known of the contents, such as sizes or stored checksums."""
+    warnings: Sequence[str] = ()
+
+    @abstractmethod
+    def require(self, column: str, *, optional: bool = False) -> bool:
+        """Whether the column exists. Unless `optional`, a missing one is a SourceError that
+        lists those that do."""
+
+    @abstractmethod
+    def names(self, ids: Ids) -> list[bytes]:
+        """Paths relative to the source, or `shard#record`. Bytes, as file names are."""
+
+    @abstractmethod
+    def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
+        """A list column holds None where a record lacks the feature."""
+
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Whether opening the source again would give the same samples. Quick."""
+
+    def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
+        """Give back open files."""

@@ -1,0 +1,1 @@
+"""What both ends share: recipes, messages, keyed randomness and errors. No I/O."""

@@ -1,0 +1,59 @@
+"""Randomness as a pure function of keys and counters.
+
+Saved states rest on these exact values, so nothing here may change, and nothing here uses
+NumPy's generators.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Words = NDArray[np.uint64]
+Ids = NDArray[np.int64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 8
+# A Feistel network over very few bits reaches its permutations unevenly.
+_MIN_BITS = 6
+
+
+def key_of(*parts: int | str) -> int:
+    """A 64-bit key for a list of numbers and names."""
+    text = "\0".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def mix(keys: Words, counters: ArrayLike) -> Words:
+    """Output number `counters` of the SplitMix64 streams that start at `keys`."""
+    words = keys + (np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)) * _GOLDEN
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def unit_floats(words: Words) -> NDArray[np.float64]:
+    """Uniform in [0, 1)."""
+    return (words >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def permute(positions: ArrayLike, size: int, key: int) -> Ids:
+    """Where a keyed permutation of `range(size)` sends each position."""
+    round_keys = mix(np.array([key], np.uint64), np.arange(_ROUNDS))
+    bits = max(_MIN_BITS, (size - 1).bit_length())
+    values = _feistel(np.atleast_1d(positions).astype(np.uint64), bits, round_keys)
+    # Cycle walking: a value that lands outside goes through the network again.
+    outside = np.flatnonzero(values >= size)
+    while outside.size:
+        values[outside] = _feistel(values[outside], bits, round_keys)
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+def _feistel(values: Words, bits: int, round_keys: Words) -> Words:
+    left_bits, right_bits = bits // 2, bits - bits // 2
+    left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
+    for round_key in round_keys[:, None]:
+        left, right = right, (left + mix(round_key, right)) & np.uint64(2**left_bits - 1)
+        left_bits, right_bits = right_bits, left_bits
+    return (left << np.uint64(right_bits)) | right

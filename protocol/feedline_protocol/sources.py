@@ -1,0 +1,69 @@
+"""Where samples come from. A source has named columns, which a recipe's fields read."""
+
+from typing import Literal
+
+from feedline_protocol.spec import Name, Probability, Seed, Spec
+
+
+class Split(Spec, frozen=True):
+    """`int(test_rate * count)` samples, chosen by `seed` alone, are "test"; the rest "train"."""
+
+    part: Literal["train", "test"]
+    test_rate: Probability
+    seed: Seed = 0
+
+
+class BaseSource(Spec, frozen=True, kw_only=True, tag_field="type"):
+    split: Split | None = None
+    classes: tuple[str, ...] | None = None
+    """The class names in label order, in place of the sorted names found in the data."""
+
+
+class Auto(BaseSource, frozen=True, tag="auto"):
+    """A path whose kind the server works out: a folder of images, a list file or TFRecord."""
+
+    path: Name
+
+
+class Folder(BaseSource, frozen=True, tag="folder"):
+    """One folder a class, in torchvision's order. Columns: `image`, `label`, `path`."""
+
+    path: Name
+
+
+class ListFile(BaseSource, frozen=True, tag="list"):
+    """A text file with a path and a label on each line. Columns: `image`, `label`, `path`."""
+
+    path: Name
+    root: str | None = None
+    """What the paths in the list are relative to; by default the list's folder."""
+    encoding: Name = "utf-8"
+
+
+class Items(BaseSource, frozen=True, tag="items"):
+    """Paths and labels held in the recipe itself. Columns: `image`, `label`, `path`."""
+
+    paths: tuple[Name, ...]
+    labels: tuple[int | float | str | tuple[int | float, ...], ...] | None = None
+    root: str | None = None
+
+    def check(self) -> None:
+        if not self.paths:
+            self.refuse("paths", "must hold at least one path")
+        if self.labels is not None and len(self.labels) != len(self.paths):
+            self.refuse("labels", f"must hold one label for each of the {len(self.paths)} paths")
+
+
+class TFRecord(BaseSource, frozen=True, tag="tfrecord"):
+    """Shards of tf.train.Example: files, globs or folders. Every feature is a column.
+
+    The columns `image` and `label` stand for `image_key` and `label_key`, or else for the
+    ImageNet or TFDS keys.
+    """
+
+    path: Name | tuple[Name, ...]
+    image_key: Name | None = None
+    label_key: Name | None = None
+
+
+Source = Auto | Folder | ListFile | Items | TFRecord

@@ -1,0 +1,1 @@
+"""The ZeroMQ service and the `feedline` command."""

@@ -1,0 +1,24 @@
+"""The C extensions. They are optional, so that a client installs without a compiler."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+
+def extension(name: str, folder: str) -> Extension:
+    return Extension(
+        name,
+        sources=sorted(glob(f"{folder}/*.c")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        # No fused multiply-add: every code path must round alike.
+        extra_compile_args=["-O3", "-ffp-contract=off"],
+        optional=True,
+    )
+
+
+setup(
+    ext_modules=[
+        extension("feedline_loader.engines._kernel", "loader/native/kernel"),
+        extension("feedline_loader.images._headers", "loader/native/headers"),
+    ]
+)
