@@ -1,0 +1,52 @@
+"""The values in one record's payload. A payload that is no Example raises DecodeError."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline_loader.sources.tfrecord.schema import SequenceExample
+
+_DTYPES = {"float_list": "<f4", "int64_list": "=i8"}
+
+
+def feature_keys(payload: memoryview) -> set[str]:
+    example = SequenceExample.FromString(payload)
+    return {*example.features.by_key, *example.feature_lists.by_key}
+
+
+def feature_values(payload: memoryview, keys: Sequence[str]) -> list[Any]:
+    """A value for each key, or None where the record has none."""
+    example = SequenceExample.FromString(payload)
+    features, feature_lists = example.features.by_key, example.feature_lists.by_key
+    values = []
+    for key in keys:
+        if key in features:
+            values.append(_joined([features[key]]))
+        elif key in feature_lists:
+            values.append(_steps(feature_lists[key].feature))
+        else:
+            values.append(None)
+    return values
+
+
+def _steps(steps: Sequence[Any]) -> Any:
+    """Steps that are alike are joined, since a shape tells them apart again."""
+    kinds = [step.WhichOneof("kind") for step in steps]
+    layouts = {
+        (kind, kind and len(getattr(step, kind).value))
+        for step, kind in zip(steps, kinds, strict=True)
+    }
+    if len(layouts) == 1:
+        return _joined(steps)
+    return [_joined([step]) for step in steps]
+
+
+def _joined(features: Sequence[Any]) -> Any:
+    kind = features[0].WhichOneof("kind")
+    if kind is None:
+        return None
+    items = [item for feature in features for item in getattr(feature, kind).value]
+    if kind in _DTYPES:
+        return np.array(items, _DTYPES[kind])
+    return items[0] if len(items) == 1 else items
