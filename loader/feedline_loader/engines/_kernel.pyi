@@ -1,0 +1,36 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+simd: str
+"""The code that this processor runs: "avx2" or "portable"."""
+
+def resample(
+    sources: Sequence[NDArray[np.uint8]] | NDArray[np.uint8],
+    boxes: NDArray[np.float64],
+    flips: NDArray[np.uint8],
+    outputs: Sequence[NDArray[Any]] | NDArray[Any],
+    filter: str,
+    scale: Sequence[float] | NDArray[np.floating[Any]],
+    shift: Sequence[float] | NDArray[np.floating[Any]],
+    planar: bool,
+    portable: bool = False,
+) -> None:
+    """Resize, flip, normalize and transpose each source's box into its output, without the GIL.
+
+    sources: n arrays [h, w, c], where c is 1 or 3. Rows may have any stride.
+    boxes: [n, 4], each (top, left, bottom, right) in fractional pixels. Taps reach outside the
+        box but not outside the source. An overhang of up to half a pixel is cut off.
+    flips: [n]. Bit 0 mirrors left and right, bit 1 top and bottom.
+    outputs: n C-contiguous arrays of uint8, float16 or float32, each [c, H, W] if `planar` and
+        [H, W, c] if not.
+    filter: "nearest", "bilinear" or "bicubic", which are Pillow's, or "bilinear_opencv", which
+        has two taps and no antialiasing.
+    scale, shift: c numbers each. A float output is `float32(pixel) * scale + shift`, rounded to
+        float32 after each operation. A uint8 output ignores them.
+    portable: use the plain C code, which gives the same bytes.
+
+    A bad argument raises ValueError or TypeError before anything is written.
+    """

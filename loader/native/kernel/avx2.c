@@ -1,0 +1,224 @@
+/* The inner loops for x86-64 with AVX2 and F16C. Runs too short for a vector go to portable.c. */
+#include "kernel.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+#include <string.h>
+
+#define AVX2 static __attribute__((target("avx2,f16c")))
+#define AVX2_INLINE AVX2 inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { LANE = 16, CACHE_LINE = 64 };
+
+AVX2_INLINE __m128i load16(const void *from) { return _mm_loadu_si128(from); }
+AVX2_INLINE __m256i load32(const void *from) { return _mm256_loadu_si256(from); }
+AVX2_INLINE void store16(void *to, __m128i value) { _mm_storeu_si128(to, value); }
+AVX2_INLINE void store32(void *to, __m256i value) { _mm256_storeu_si256(to, value); }
+
+/* Transposes 16 x 16 bytes in each lane: four perfect shuffles swap a byte's row and column. */
+AVX2_INLINE void transpose(__m256i block[LANE]) {
+    UNROLLED for (int round = 0; round < 4; round++) {
+        __m256i next[LANE];
+        UNROLLED for (int i = 0; i < LANE / 2; i++) {
+            next[2 * i] = _mm256_unpacklo_epi8(block[i], block[i + LANE / 2]);
+            next[2 * i + 1] = _mm256_unpackhi_epi8(block[i], block[i + LANE / 2]);
+        }
+        UNROLLED for (int i = 0; i < LANE; i++) block[i] = next[i];
+    }
+}
+
+AVX2 void to_columns(const uint8_t *const *rows, ptrdiff_t length, uint8_t *columns) {
+    if (length < LANE) {
+        portable_backend.to_columns(rows, length, columns);
+        return;
+    }
+    for (ptrdiff_t next = 0; next < length; next += LANE) {
+        ptrdiff_t at = smaller(next, length - LANE); /* The last block overlaps, not overruns. */
+        __m256i block[LANE];
+        UNROLLED for (int i = 0; i < LANE; i++)
+            block[i] = _mm256_set_m128i(load16(rows[i + LANE] + at), load16(rows[i] + at));
+        transpose(block);
+        UNROLLED for (int i = 0; i < LANE; i++) store32(columns + (at + i) * CHUNK, block[i]);
+    }
+}
+
+AVX2 void to_rows(const uint8_t *columns, ptrdiff_t length, uint8_t *rows, ptrdiff_t stride) {
+    for (int half = 0; half < CHUNK; half += LANE) {
+        for (ptrdiff_t at = 0; at < length; at += CHUNK) {
+            const uint8_t *from = columns + at * CHUNK + half;
+            __m256i block[LANE];
+            UNROLLED for (int i = 0; i < LANE; i++)
+                block[i] =
+                    _mm256_set_m128i(load16(from + (i + LANE) * CHUNK), load16(from + i * CHUNK));
+            transpose(block);
+            UNROLLED for (int i = 0; i < LANE; i++)
+                store32(rows + (half + i) * stride + at, block[i]);
+        }
+    }
+}
+
+AVX2_INLINE __m256i broadcast_pair(const int16_t pair[2]) {
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    return _mm256_set1_epi32(both);
+}
+
+AVX2_INLINE __m256i blend_chunk(const WeightPair *weights, int32_t pairs, __m256i rounding,
+                                const uint8_t *line, ptrdiff_t stride) {
+    const __m256i zero = _mm256_setzero_si256();
+    __m256i high[4] = {zero, zero, zero, zero}, low[4] = {rounding, rounding, rounding, rounding};
+    for (int32_t pair = 0; pair < pairs; pair++, line += 2 * stride) {
+        __m256i first = load32(line), second = load32(line + stride);
+        __m256i front = _mm256_unpacklo_epi8(first, second);
+        __m256i back = _mm256_unpackhi_epi8(first, second);
+        __m256i pixels[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
+                             _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
+        __m256i high_weights = broadcast_pair(weights[pair].high);
+        __m256i low_weights = broadcast_pair(weights[pair].low);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(pixels[i], high_weights));
+            low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(pixels[i], low_weights));
+        }
+    }
+    __m256i levels[4];
+    UNROLLED for (int i = 0; i < 4; i++)
+        levels[i] = _mm256_srai_epi32(
+            _mm256_add_epi32(_mm256_slli_epi32(high[i], LOW_BITS), low[i]), WEIGHT_BITS);
+    return _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
+                               _mm256_packs_epi32(levels[2], levels[3]));
+}
+
+AVX2_INLINE void blend_line(const Blend *b, ptrdiff_t i, int32_t pairs) {
+    const WeightPair *restrict weights = b->taps[i].weights;
+    const uint8_t *line = b->lines + b->taps[i].start * b->line_stride;
+    uint8_t *output = b->output + i * b->output_stride;
+    __m256i rounding = _mm256_set1_epi32(b->rounding);
+    for (ptrdiff_t chunk = 0; chunk < b->chunks; chunk++)
+        store32(output + chunk * b->output_chunk_stride,
+                blend_chunk(weights, pairs, rounding, line + chunk * CHUNK, b->line_stride));
+}
+
+AVX2 void blend(Blend b) {
+    for (ptrdiff_t i = 0; i < b.count; i++) {
+        int32_t pairs = (b.taps[i].count + 1) / 2;
+        /* The common counts get loops of their own, unrolled. */
+        if (pairs == 1)
+            blend_line(&b, i, 1);
+        else if (pairs == 2)
+            blend_line(&b, i, 2);
+        else
+            blend_line(&b, i, pairs);
+    }
+}
+
+/* [planar][flip][to][from]: which bytes of each vector of 16 RGB pixels go to each result. */
+static int8_t rgb_shuffles[2][2][3][3][LANE];
+
+static void plan_rgb_shuffles(bool planar, bool flip) {
+    memset(rgb_shuffles[planar][flip], -1, sizeof rgb_shuffles[0][0]);
+    for (int from = 0; from < 3 * LANE; from++) {
+        int pixel = flip ? LANE - 1 - from / 3 : from / 3, channel = from % 3;
+        int to = planar ? channel * LANE + pixel : pixel * 3 + channel;
+        rgb_shuffles[planar][flip][to / LANE][from / LANE][to % LANE] = from % LANE;
+    }
+}
+
+AVX2 void arrange(const Job *job, const uint8_t *rows, ptrdiff_t stride, ptrdiff_t count,
+                  uint8_t *output, ptrdiff_t plane_stride) {
+    ptrdiff_t width = job->x.output_size;
+    bool flip = job->x.flip, planar = job->planar;
+    if (width < LANE || job->channels != 3 || !(flip || planar)) {
+        portable_backend.arrange(job, rows, stride, count, output, plane_stride);
+        return;
+    }
+    __m128i shuffles[3][3];
+    memcpy(shuffles, rgb_shuffles[planar][flip], sizeof shuffles);
+    ptrdiff_t pixel_step = planar ? 1 : 3, vector_step = planar ? plane_stride : LANE;
+    for (ptrdiff_t row = 0; row < count; row++, output += width * pixel_step) {
+        for (ptrdiff_t next = 0; next < width; next += LANE) {
+            ptrdiff_t x = smaller(next, width - LANE);
+            const uint8_t *from = rows + row * stride + 3 * (flip ? width - LANE - x : x);
+            __m128i a = load16(from), b = load16(from + LANE), c = load16(from + 2 * LANE);
+            UNROLLED for (int to = 0; to < 3; to++)
+                store16(output + x * pixel_step + to * vector_step,
+                        _mm_shuffle_epi8(a, shuffles[to][0]) |
+                            _mm_shuffle_epi8(b, shuffles[to][1]) |
+                            _mm_shuffle_epi8(c, shuffles[to][2]));
+        }
+    }
+}
+
+/* Converts eight elements at a time from `begin`; the last eight end at `end`. */
+AVX2_INLINE void convert_range(ElementType type, bool stream, int period, const float *scales,
+                               const float *shifts, const uint8_t *bytes, ptrdiff_t begin,
+                               ptrdiff_t end, uint8_t *output) {
+    for (ptrdiff_t next = begin; next < end; next += 8) {
+        size_t at = stream ? next : smaller(next, end - 8), phase = at % period;
+        __m256i levels = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)(bytes + at)));
+        __m256 values = _mm256_cvtepi32_ps(levels) * _mm256_loadu_ps(scales + phase) +
+                        _mm256_loadu_ps(shifts + phase);
+        void *to = output + at * type;
+        if (type == FLOAT32 && stream)
+            _mm256_stream_ps(to, values);
+        else if (type == FLOAT32)
+            store32(to, _mm256_castps_si256(values));
+        else if (stream)
+            _mm_stream_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+        else
+            store16(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+    }
+}
+
+/* A batch is larger than the cache, so whole cache lines are streamed past it. */
+AVX2_INLINE void convert_as(ElementType type, int period, Conversion c, const uint8_t *bytes,
+                            ptrdiff_t count, uint8_t *output) {
+    float scales[8 + MAX_CHANNELS], shifts[8 + MAX_CHANNELS];
+    UNROLLED for (int i = 0; i < 8 + MAX_CHANNELS; i++) {
+        scales[i] = c.scale[i % period];
+        shifts[i] = c.shift[i % period];
+    }
+    ptrdiff_t line = CACHE_LINE / type, head = 0, tail = 0;
+    if ((uintptr_t)output % type == 0 && count >= 4 * line) {
+        head = -(uintptr_t)output % CACHE_LINE / type;
+        tail = count - (count - head) % line;
+        /* The edges are written as whole vectors, which must stay off the streamed lines. */
+        if (head > 0 && head < 8) head += line;
+        if (tail < count && count - tail < 8) tail -= line;
+    }
+    convert_range(type, false, period, scales, shifts, bytes, 0, head, output);
+    convert_range(type, true, period, scales, shifts, bytes, head, tail, output);
+    convert_range(type, false, period, scales, shifts, bytes, tail, count, output);
+}
+
+AVX2 void convert(Conversion c, const uint8_t *bytes, ptrdiff_t count, uint8_t *output) {
+    if (c.type == UINT8 || count < 8)
+        portable_backend.convert(c, bytes, count, output);
+    else if (c.type == FLOAT32 && c.period == 1)
+        convert_as(FLOAT32, 1, c, bytes, count, output);
+    else if (c.type == FLOAT32)
+        convert_as(FLOAT32, 3, c, bytes, count, output);
+    else if (c.period == 1)
+        convert_as(FLOAT16, 1, c, bytes, count, output);
+    else
+        convert_as(FLOAT16, 3, c, bytes, count, output);
+}
+
+static void finish(void) { _mm_sfence(); }
+
+const Backend *avx2_backend(void) {
+    static const Backend backend = {"avx2", to_columns, to_rows, blend, arrange, convert, finish};
+    unsigned eax, ebx, ecx, edx;
+    if (!__builtin_cpu_supports("avx2") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
+        !(ecx & bit_F16C))
+        return NULL;
+    for (int variant = 0; variant < 4; variant++) plan_rgb_shuffles(variant & 1, variant & 2);
+    return &backend;
+}
+
+#else
+
+const Backend *avx2_backend(void) { return NULL; }
+
+#endif

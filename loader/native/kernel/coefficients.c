@@ -1,0 +1,90 @@
+/* Which source positions each output position reads, and with what weights.
+ * The order of the floating-point operations is part of matching Pillow byte for byte. */
+#include <math.h>
+
+#include "kernel.h"
+
+typedef struct {
+    double origin, step; /* the box's start, and source pixels for each output pixel */
+    double stretch;      /* how much the filter is widened against aliasing */
+    double reach;
+    ptrdiff_t max_taps; /* even */
+} Geometry;
+
+static Geometry geometry_of(Extent extent, Filter filter) {
+    Geometry geometry = {.origin = extent.begin, .stretch = 1};
+    double length = extent.end - extent.begin;
+    if (filter != BILINEAR_OPENCV) { /* Pillow holds the box in single precision. */
+        geometry.origin = (float)extent.begin;
+        length = (float)extent.end - (float)extent.begin;
+    }
+    geometry.step = length / extent.output_size;
+    if ((filter == BILINEAR || filter == BICUBIC) && geometry.step > 1)
+        geometry.stretch = geometry.step;
+    geometry.reach = (filter == BICUBIC ? 2 : 1) * geometry.stretch;
+    geometry.max_taps = 2 * (ptrdiff_t)ceil(geometry.reach) + 2;
+    return geometry;
+}
+
+static inline double response(Filter filter, double distance) {
+    double x = fabs(distance);
+    if (filter != BICUBIC) return x < 1 ? 1 - x : 0;
+    if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+    return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+static inline void set_weight(WeightPair *pairs, size_t tap, int32_t weight) {
+    pairs[tap / 2].high[tap % 2] = (int16_t)(weight >> LOW_BITS);
+    pairs[tap / 2].low[tap % 2] = (int16_t)(weight & ((1 << LOW_BITS) - 1));
+}
+
+static Taps nearest_taps(double centre, ptrdiff_t size, WeightPair *pairs) {
+    set_weight(pairs, 0, 1 << WEIGHT_BITS);
+    set_weight(pairs, 1, 0);
+    return (Taps){(int32_t)smaller((ptrdiff_t)centre, size - 1), 1, pairs};
+}
+
+static Taps filter_taps(const Geometry *geometry, Filter filter, double centre, ptrdiff_t size,
+                        double *responses, WeightPair *pairs) {
+    if (centre > size) centre = size;
+    ptrdiff_t start = larger((ptrdiff_t)(centre - geometry->reach + 0.5), 0);
+    ptrdiff_t count = smaller((ptrdiff_t)(centre + geometry->reach + 0.5), size) - start;
+    double shrink = 1 / geometry->stretch, total = 0;
+    for (ptrdiff_t tap = 0; tap < count; tap++)
+        total += responses[tap] = response(filter, (start + tap - centre + 0.5) * shrink);
+    for (ptrdiff_t tap = 0; tap < count; tap++) {
+        double weight = responses[tap] / total * (1 << WEIGHT_BITS);
+        set_weight(pairs, tap, (int32_t)(weight + copysign(0.5, weight)));
+    }
+    set_weight(pairs, count, 0);
+    return (Taps){(int32_t)start, (int32_t)count, pairs};
+}
+
+size_t axis_bytes(Extent extent, Filter filter) {
+    size_t max_taps = geometry_of(extent, filter).max_taps;
+    return max_taps * sizeof(double) +
+           extent.output_size * (sizeof(Taps) + max_taps / 2 * sizeof(WeightPair));
+}
+
+Axis plan_axis(Extent extent, Filter filter, void *memory) {
+    Geometry geometry = geometry_of(extent, filter);
+    double *responses = memory;
+    Taps *all = (Taps *)(responses + geometry.max_taps);
+    WeightPair *pairs = (WeightPair *)(all + extent.output_size);
+
+    ptrdiff_t first = extent.source_size, end = 0;
+    /* Pillow's nearest filter adds up its steps, which decides the ties. */
+    double walked = geometry.origin + geometry.step * 0.5;
+    for (ptrdiff_t i = 0; i < extent.output_size; i++, walked += geometry.step) {
+        double centre = geometry.origin + (i + 0.5) * geometry.step;
+        Taps taps = filter == NEAREST ? nearest_taps(walked, extent.source_size, pairs)
+                                      : filter_taps(&geometry, filter, centre, extent.source_size,
+                                                    responses, pairs);
+        all[extent.flip ? extent.output_size - 1 - i : i] = taps;
+        pairs += geometry.max_taps / 2;
+        first = smaller(first, taps.start);
+        end = larger(end, (ptrdiff_t)taps.start + taps.count);
+    }
+    for (ptrdiff_t i = 0; i < extent.output_size; i++) all[i].start -= (int32_t)first;
+    return (Axis){all, first, end - first, 1 << (WEIGHT_BITS - 1)};
+}

@@ -1,0 +1,134 @@
+/* The passes over one image.
+ *
+ * Summing whole lines suits SIMD and summing neighbours within a line does not. So the horizontal
+ * pass transposes a band of rows, sums its columns as lines, and transposes it back. The order in
+ * which the columns are put down gives the mirror image and the planes for nothing. The vertical
+ * pass then makes a strip of rows at a time, which is converted while it is still in the cache. */
+#include <math.h>
+
+#include "kernel.h"
+
+enum { STRIP_ROWS = 8 };
+
+static int plane_count(const Job *job) { return job->planar ? job->channels : 1; }
+
+/* The elements in one row of one plane. */
+static ptrdiff_t row_length(const Job *job) {
+    return job->x.output_size * (job->planar ? 1 : job->channels);
+}
+
+static void write_strip(const Job *job, const Backend *backend, const uint8_t *strip, int plane,
+                        ptrdiff_t top, ptrdiff_t rows) {
+    Conversion conversion = {job->type, job->planar ? 1 : job->channels, job->scale + plane,
+                             job->shift + plane};
+    ptrdiff_t offset = (plane * job->y.output_size + top) * row_length(job);
+    backend->convert(conversion, strip, rows * row_length(job), job->output + offset * job->type);
+}
+
+static bool is_plain_crop(Extent extent) {
+    return extent.begin == floor(extent.begin) && extent.end == extent.begin + extent.output_size;
+}
+
+static bool crop(const Job *job, const Backend *backend) {
+    ptrdiff_t plane_stride = STRIP_ROWS * row_length(job), height = job->y.output_size;
+    uint8_t *strip = scratch_reserve(SCRATCH_PIXELS, plane_count(job) * plane_stride);
+    if (!strip) return false;
+
+    ptrdiff_t first_row = (ptrdiff_t)job->y.begin + (job->y.flip ? height - 1 : 0);
+    ptrdiff_t stride = job->y.flip ? -job->source_stride : job->source_stride;
+    const uint8_t *corner =
+        job->source + first_row * job->source_stride + (ptrdiff_t)job->x.begin * job->channels;
+    for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
+        ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
+        backend->arrange(job, corner + top * stride, stride, rows, strip, plane_stride);
+        for (int plane = 0; plane < plane_count(job); plane++)
+            write_strip(job, backend, strip + plane * plane_stride, plane, top, rows);
+    }
+    return true;
+}
+
+typedef struct {
+    Axis x, y;
+    uint8_t *columns;  /* a band of the source, transposed */
+    uint8_t *filtered; /* that band at the output's width, still transposed */
+    uint8_t *middle;   /* all rows at the output's width, a row's planes side by side */
+    uint8_t *strip;
+    ptrdiff_t middle_stride;
+} Workspace;
+
+static bool prepare(const Job *job, Workspace *work) {
+    size_t x_bytes = axis_bytes(job->x, job->filter);
+    uint8_t *axes = scratch_reserve(SCRATCH_AXES, x_bytes + axis_bytes(job->y, job->filter));
+    if (!axes) return false;
+    work->x = plan_axis(job->x, job->filter, axes);
+    work->y = plan_axis(job->y, job->filter, axes + x_bytes);
+    /* OpenCV rounds once. Halves go down in one pass and up in the other, so as not to brighten. */
+    if (job->filter == BILINEAR_OPENCV) work->x.rounding--;
+
+    work->middle_stride = round_up(job->x.output_size * job->channels, CHUNK);
+    size_t columns = (work->x.span + 1) * job->channels * CHUNK;
+    size_t filtered = work->middle_stride * CHUNK;
+    size_t middle = (round_up(work->y.span, CHUNK) + 1) * work->middle_stride + CHUNK;
+    size_t strip = STRIP_ROWS * row_length(job) + CHUNK;
+    work->columns = scratch_reserve(SCRATCH_PIXELS, columns + filtered + middle + strip);
+    if (!work->columns) return false;
+    work->filtered = work->columns + columns;
+    work->middle = work->filtered + filtered;
+    work->strip = work->middle + middle;
+    return true;
+}
+
+static void horizontal_pass(const Job *job, const Backend *backend, const Workspace *work) {
+    const uint8_t *corner =
+        job->source + work->y.first * job->source_stride + work->x.first * job->channels;
+    Blend blend = {
+        .taps = work->x.taps,
+        .count = job->x.output_size,
+        .rounding = work->x.rounding,
+        .lines = work->columns,
+        .line_stride = job->channels * CHUNK,
+        .chunks = job->channels,
+        .output = work->filtered,
+        .output_stride = job->planar ? CHUNK : job->channels * CHUNK,
+        .output_chunk_stride = job->planar ? job->x.output_size * CHUNK : CHUNK,
+    };
+    for (ptrdiff_t top = 0; top < work->y.span; top += CHUNK) {
+        const uint8_t *rows[CHUNK];
+        for (int row = 0; row < CHUNK; row++) /* The last row fills up the last band. */
+            rows[row] = corner + smaller(top + row, work->y.span - 1) * job->source_stride;
+        backend->to_columns(rows, work->x.span * job->channels, work->columns);
+        backend->blend(blend);
+        backend->to_rows(work->filtered, work->middle_stride,
+                         work->middle + top * work->middle_stride, work->middle_stride);
+    }
+}
+
+static void vertical_pass(const Job *job, const Backend *backend, const Workspace *work) {
+    ptrdiff_t length = row_length(job), height = job->y.output_size;
+    for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
+        ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
+        for (int plane = 0; plane < plane_count(job); plane++) {
+            backend->blend((Blend){
+                .taps = work->y.taps + top,
+                .count = rows,
+                .rounding = work->y.rounding,
+                .lines = work->middle + plane * length,
+                .line_stride = work->middle_stride,
+                .chunks = round_up(length, CHUNK) / CHUNK,
+                .output = work->strip,
+                .output_stride = length,
+                .output_chunk_stride = CHUNK,
+            });
+            write_strip(job, backend, work->strip, plane, top, rows);
+        }
+    }
+}
+
+bool resample_image(const Job *job, const Backend *backend) {
+    if (is_plain_crop(job->x) && is_plain_crop(job->y)) return crop(job, backend);
+    Workspace work;
+    if (!prepare(job, &work)) return false;
+    horizontal_pass(job, backend, &work);
+    vertical_pass(job, backend, &work);
+    return true;
+}
