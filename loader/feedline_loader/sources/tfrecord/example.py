@@ -7,6 +7,14 @@ import numpy as np
 
 from feedline_loader.sources.tfrecord.schema import SequenceExample
 
+try:
+    from feedline_loader.sources.tfrecord._example import plain_values
+except ImportError:  # Installed without a compiler: the same values, more slowly.
+
+    def plain_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None:
+        return None
+
+
 _DTYPES = {"float_list": "<f4", "int64_list": "=i8"}
 
 
@@ -15,8 +23,12 @@ def feature_keys(payload: memoryview) -> set[str]:
     return {*example.features.by_key, *example.feature_lists.by_key}
 
 
-def feature_values(payload: memoryview, keys: Sequence[str]) -> list[Any]:
+def feature_values(payload: memoryview, keys: tuple[str, ...]) -> list[Any]:
     """A value for each key, or None where the record has none."""
+    return plain_values(payload, keys) or protobuf_values(payload, keys)
+
+
+def protobuf_values(payload: memoryview, keys: tuple[str, ...]) -> list[Any]:
     example = SequenceExample.FromString(payload)
     features, feature_lists = example.features.by_key, example.feature_lists.by_key
     values = []

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -57,15 +57,10 @@ class Index:
     def __init__(self, shards: Sequence[Shard], context: SourceContext) -> None:
         self.shards = shards
         self._cache_dir = context.cache_dir
-        stamps = np.array([shard.stamp for shard in shards], np.int64)
-        arrays = cached_arrays(
-            context.cache_dir,
-            "\0".join(["tfrecord index 1", *(str(shard.path) for shard in shards)]),
-            lambda: {"stamps": stamps, **_Builder(shards, context).build()},
-            is_valid=lambda stored: (
-                np.array_equal(stored["stamps"], stamps)
-                and all(path.exists() for path in self._copies(stored).values())
-            ),
+        arrays = self.cached(
+            "index 1",
+            lambda: _Builder(shards, context).build(),
+            is_valid=lambda stored: all(copy.exists() for copy in self._copies(stored).values()),
         )
         self.offsets, self.lengths = arrays["offsets"], arrays["lengths"]
         self.checksums = arrays["checksums"]
@@ -74,6 +69,21 @@ class Index:
         self._summaries = [_Summary(*row) for row in arrays["summaries"].tolist()]
         self.starts = np.cumsum([0, *(summary.count for summary in self._summaries)])
         """The id of each shard's first record, and then the count of all."""
+
+    def cached(
+        self,
+        layout: str,
+        build: Callable[[], Arrays],
+        is_valid: Callable[[Arrays], bool] = lambda arrays: True,
+    ) -> Arrays:
+        """Arrays that hold for as long as no shard changes."""
+        stamps = np.array([shard.stamp for shard in self.shards], np.int64)
+        return cached_arrays(
+            self._cache_dir,
+            "\0".join([f"tfrecord {layout}", *(str(shard.path) for shard in self.shards)]),
+            lambda: {"stamps": stamps, **build()},
+            is_valid=lambda stored: np.array_equal(stored["stamps"], stamps) and is_valid(stored),
+        )
 
     def damage(self) -> Iterator[str]:
         for shard, summary in zip(self.shards, self._summaries, strict=True):

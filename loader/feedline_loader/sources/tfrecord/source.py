@@ -46,7 +46,7 @@ class TFRecordSource(Source):
         if len(paths) == 1 and context.roots.resolve(self._patterns[0]).is_dir():
             self.warnings += naming_warnings(index.shards)
         self._check_sizes(context.limits.max_record_bytes)
-        self._survey = Survey(index, self._reader, context, self.content_digest)
+        self._survey = Survey(index, self._reader, context)
         self._named_keys = {"image": spec.image_key, "label": spec.label_key}
 
     def require(self, column: str, *, optional: bool = False) -> bool:

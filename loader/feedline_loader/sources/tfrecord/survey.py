@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from feedline_loader.sources.base import SourceContext
-from feedline_loader.sources.index_cache import Arrays, cached_arrays
+from feedline_loader.sources.index_cache import Arrays
 from feedline_loader.sources.tfrecord.example import feature_keys
 from feedline_loader.sources.tfrecord.index import Index
 from feedline_loader.sources.tfrecord.reader import Reader
@@ -24,9 +24,9 @@ _STEP_BYTES = 1 << 20
 class Survey:
     """The records are drawn from the whole data set, and are the same on every server."""
 
-    def __init__(self, index: Index, reader: Reader, context: SourceContext, digest: str) -> None:
+    def __init__(self, index: Index, reader: Reader, context: SourceContext) -> None:
         self._lengths, self._reader, self._context = index.lengths, reader, context
-        self._digest = digest
+        self._index = index
 
     def first_of(self, candidates: tuple[str, ...]) -> str | None:
         for key in candidates:
@@ -37,8 +37,7 @@ class Survey:
     @cached_property
     def keys(self) -> list[str]:
         """The keys of the `searched` records."""
-        key = f"tfrecord keys 1 {self._digest}"
-        stored = cached_arrays(self._context.cache_dir, key, self._search)
+        stored = self._index.cached("keys 1", self._search)
         return sorted(self._glance.union(msgspec.msgpack.decode(stored["keys"].tobytes())))
 
     @property

@@ -1,0 +1,3 @@
+from typing import Any
+
+def plain_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None: ...
