@@ -3,6 +3,7 @@
 import io
 import warnings
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
@@ -28,10 +29,10 @@ _max_pixels: ContextVar[int | None] = ContextVar("max_pixels", default=None)
 _pillows_size_check = Image._decompression_bomb_check
 
 
-def _check_size(size: tuple[int, int]) -> None:
+def _check_size(size: tuple[int, int], *args: Any, **kwargs: Any) -> None:
     limit = _max_pixels.get()
     if limit is None:
-        _pillows_size_check(size)
+        _pillows_size_check(size, *args, **kwargs)
     else:
         check_pixels(*size, limit)
 
