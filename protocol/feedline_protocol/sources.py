@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from feedline_protocol.spec import Name, Probability, Seed, Spec
+from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec
 
 
 class Split(Spec, frozen=True):
@@ -18,6 +18,10 @@ class BaseSource(Spec, frozen=True, kw_only=True, tag_field="type"):
     classes: tuple[str, ...] | None = None
     """The class names in label order, in place of the sorted names found in the data."""
 
+    def check(self) -> None:
+        if self.classes is not None and not 0 < len(set(self.classes)) == len(self.classes):
+            self.refuse("classes", "must hold at least one name, and none twice")
+
 
 class Auto(BaseSource, frozen=True, tag="auto"):
     """A path whose kind the server works out: a folder of images, a list file or TFRecord."""
@@ -32,12 +36,36 @@ class Folder(BaseSource, frozen=True, tag="folder"):
 
 
 class ListFile(BaseSource, frozen=True, tag="list"):
-    """A text file with a path and a label on each line. Columns: `image`, `label`, `path`."""
+    """A text file with a path and its labels on each line. Columns: `image`, `label`, `path`.
+
+    An option left at None is worked out from the file.
+    """
 
     path: Name
     root: str | None = None
     """What the paths in the list are relative to; by default the list's folder."""
     encoding: Name = "utf-8"
+    delimiter: Literal[",", ";", "\t", " ", "|"] | None = None
+    """A space stands for any run of white space."""
+    skip_lines: NonNegative = 0
+    header: bool | None = None
+    """Whether the first line after `skip_lines` names the columns."""
+    path_column: int | str | None = None
+    """A name in the header, or a position from 0. The last is -1."""
+    label_column: int | str | tuple[int | str, ...] | None = None
+    """One or several names or positions. With `()` the list is unlabelled."""
+    label_type: Literal["int", "float", "name"] | None = None
+    label_separator: Name | None = None
+    """What stands between several labels in one column."""
+
+    def check(self) -> None:
+        super().check()
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            self.refuse("encoding", "must be a text encoding that Python knows, such as 'cp1252'")
+        if isinstance(self.path_column, int) and self.path_column < -1:
+            self.refuse("path_column", "must be a position from 0, or -1 for the last")
 
 
 class Items(BaseSource, frozen=True, tag="items"):
@@ -48,8 +76,11 @@ class Items(BaseSource, frozen=True, tag="items"):
     root: str | None = None
 
     def check(self) -> None:
+        super().check()
         if not self.paths:
             self.refuse("paths", "must hold at least one path")
+        if any("\0" in path for path in self.paths):
+            self.refuse("paths", "must not hold a NUL character")
         if self.labels is not None and len(self.labels) != len(self.paths):
             self.refuse("labels", f"must hold one label for each of the {len(self.paths)} paths")
 

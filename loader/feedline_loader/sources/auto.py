@@ -1,0 +1,57 @@
+"""Tells what kind of data set a bare path is."""
+
+import stat
+from pathlib import Path
+
+from feedline_loader.roots import Roots
+from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.file_names import is_clutter, is_image_name
+from feedline_loader.sources.tfrecord import looks_like_tfrecord
+from feedline_protocol.errors import SourceError
+from feedline_protocol.sources import Auto, Folder, ListFile, TFRecord
+
+_FILES_PROBED = 32
+
+
+def identify(spec: Auto, context: SourceContext) -> Folder | ListFile | TFRecord:
+    kind = _kind(context.base / spec.path, any(mark in spec.path for mark in "*?["), context.roots)
+    return kind(spec.path, split=spec.split, classes=spec.classes)
+
+
+def _kind(path: Path, may_be_glob: bool, roots: Roots) -> type[Folder | ListFile | TFRecord]:
+    try:
+        status = roots.stat(roots.resolve(path))
+    except FileNotFoundError:
+        if not may_be_glob:
+            raise
+        matches = roots.glob(path)
+        if matches and is_image_name(matches[0].name):
+            raise SourceError(
+                f"{str(path)!r} matches images, but a pattern stands for TFRecord shards. "
+                "Give the images' folder, or their paths as Items"
+            ) from None
+        return TFRecord
+    if stat.S_ISDIR(status.st_mode):
+        return TFRecord if _holds_shards(path, roots) else Folder
+    if looks_like_tfrecord(path, roots):
+        return TFRecord
+    if is_image_name(path.name):
+        raise SourceError(
+            f"{str(path)!r} is one image, not a data set. Give its folder, or its path as Items"
+        )
+    return ListFile
+
+
+def _holds_shards(folder: Path, roots: Roots) -> bool:
+    others = [
+        name
+        for name in roots.listdir(folder).files
+        if not (is_image_name(name) or is_clutter(name))
+    ]
+    for name in sorted(others)[:_FILES_PROBED]:
+        try:
+            if looks_like_tfrecord(folder / name, roots):
+                return True
+        except OSError:
+            continue  # A broken link or a private note beside class folders does no harm.
+    return False

@@ -1,0 +1,136 @@
+"""The names and labels of a data set of files, in a few flat arrays."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_loader.sources.index_cache import Arrays
+from feedline_loader.sources.labels import Labels
+from feedline_loader.sources.stamps import Stamp
+from feedline_protocol.keyed import Ids
+
+INDEX_VERSION = 1
+"""Part of every cache key. Raise it when the layout changes, or the way that data is read."""
+
+
+class NameBuffer:
+    """Collects names a batch at a time, so that millions never exist as Python objects at once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._batches: list[bytes] = []
+        self._absolute_extremes: list[bytes] = []
+
+    def extend(self, names: Sequence[str]) -> None:
+        if not names:
+            return
+        batch = os.fsencode("\0" + "\0".join(names))
+        if b"\0/" in batch:
+            absolute = [name for name in batch.split(b"\0") if name.startswith(b"/")]
+            self._absolute_extremes += min(absolute), max(absolute)
+        self._batches.append(batch)
+        self.count += len(names)
+
+    def digest(self) -> bytes:
+        """Of each name with a NUL before it. Absolute names lose the folder that they share."""
+        folder = min(self._absolute_extremes, default=b"")
+        last = max(self._absolute_extremes, default=b"")
+        while folder and not (folder.endswith(b"/") and last.startswith(folder)):
+            folder = folder[:-1]
+        digest = hashlib.sha256()
+        for batch in self._batches:
+            digest.update(batch.replace(b"\0" + folder, b"\0") if folder else batch)
+        return digest.digest()
+
+    def drain(self) -> tuple[NDArray[np.uint8], Ids]:
+        """All names, and where the NUL before each is. The last offset is the end."""
+        blob = np.empty(sum(map(len, self._batches)), np.uint8)
+        offsets = np.full(self.count + 1, len(blob), np.int64)
+        end, row = len(blob), self.count
+        while self._batches:
+            batch = np.frombuffer(self._batches.pop(), np.uint8)
+            starts = np.flatnonzero(batch == 0)
+            end, row = end - len(batch), row - len(starts)
+            blob[end : end + len(batch)] = batch
+            offsets[row : row + len(starts)] = starts + end
+        return blob, offsets
+
+
+class Summary(msgspec.Struct, frozen=True):
+    listing_digest: str
+    classes: tuple[str, ...] | None
+    num_classes: int | None
+    warnings: tuple[str, ...]
+    stamps: dict[bytes, Stamp]
+    """The list or the folders that were read, as they were then."""
+
+
+@dataclass(frozen=True)
+class FileIndex:
+    blob: NDArray[np.uint8]
+    offsets: Ids
+    labels: Labels | None
+    summary: Summary
+
+    @classmethod
+    def build(
+        cls,
+        names: NameBuffer,
+        labels: Labels | None,
+        classes: tuple[str, ...] | None,
+        warnings: Sequence[str],
+        stamps: dict[bytes, Stamp],
+    ) -> "FileIndex":
+        num_classes = None
+        if classes is not None:
+            num_classes = len(classes)
+        elif labels is not None and labels.values.dtype.kind == "i":
+            num_classes = int(labels.values.max(initial=-1)) + 1 or None
+        digest = _listing_digest(names, labels)
+        summary = Summary(digest, classes, num_classes, tuple(warnings), stamps)
+        return cls(*names.drain(), labels, summary)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def names(self, ids: Ids) -> list[bytes]:
+        blob = self.blob.data
+        spans = zip(self.offsets[ids].tolist(), self.offsets[ids + 1].tolist(), strict=True)
+        return [blob[start + 1 : end].tobytes() for start, end in spans]
+
+    def to_arrays(self) -> Arrays:
+        summary = np.frombuffer(msgspec.msgpack.encode(self.summary), np.uint8)
+        arrays: Arrays = {"summary": summary, "names": self.blob, "offsets": self.offsets}
+        if self.labels is not None:
+            arrays["labels"] = self.labels.values
+            if self.labels.offsets is not None:
+                arrays["label_offsets"] = self.labels.offsets
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "FileIndex":
+        summary = msgspec.msgpack.decode(arrays["summary"].data, type=Summary)
+        labels = None
+        if "labels" in arrays:
+            labels = Labels(arrays["labels"], arrays.get("label_offsets"))
+        return cls(arrays["names"], arrays["offsets"], labels, summary)
+
+
+def _listing_digest(names: NameBuffer, labels: Labels | None) -> str:
+    """Checkpoints hold it, so what goes in must never change."""
+    digest = hashlib.sha256(names.digest())
+    if labels is not None:
+        kind = "<f4" if labels.values.dtype.kind == "f" else "<i8"
+        if labels.offsets is None:
+            counts = np.full(names.count, labels.values.size // names.count, "<u4")
+        else:
+            counts = np.diff(labels.offsets).astype("<u4")
+        digest.update(kind.encode())
+        digest.update(counts.data)
+        digest.update(np.ascontiguousarray(labels.values, kind).reshape(-1).data)
+    return digest.hexdigest()[:16]

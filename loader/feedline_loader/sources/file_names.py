@@ -1,0 +1,31 @@
+"""What a file's name says about it."""
+
+import os
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
+    *(".jpe", ".jfif", ".mpo", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+
+_SYSTEM_NAMES = frozenset(
+    {
+        *("__MACOSX", "__pycache__", "@eaDir", "lost+found"),
+        *("$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"),
+    }
+)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a tool left it there, as `.ipynb_checkpoints`, `._x.jpg` or `__MACOSX`."""
+    if name.startswith("."):
+        return name.startswith("._") or not is_image_name(name)
+    return name in _SYSTEM_NAMES
+
+
+def as_text(name: str | bytes) -> str:
+    """A name as valid Unicode, with `\\xNN` for any byte that is not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,0 +1,158 @@
+"""Turns the labels of a list, which are text, into integers, floats or numbered names."""
+
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_loader.sources.file_names import is_image_name
+from feedline_loader.sources.labels import Labels, check_numbers, number_names, order_warnings
+from feedline_loader.sources.list_records import is_number
+from feedline_protocol.errors import SourceError
+from feedline_protocol.keyed import Ids
+from feedline_protocol.sources import ListFile
+
+_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_SEVERAL_NUMBERS = re.compile(r"[-+]?[\d.]+(?:([\s,;|'])\s*[-+]?[\d.]+)+")
+_EXACT_IN_FLOAT = 2**53
+
+
+class LabelTexts:
+    """Collects labels a batch at a time. Their type is known only once all are in."""
+
+    def __init__(self, spec: ListFile, title: str) -> None:
+        self.warnings: list[str] = []
+        self._spec = spec
+        self._title = title
+        self._batches: list[str] = []
+        self._counts = array("i")
+        self._lines = array("I")
+
+    def extend(self, texts: list[str], counts: list[int], lines: list[int]) -> None:
+        """The labels of some samples in a row, how many each has, and its line."""
+        if texts:
+            self._batches.append("\0".join(texts))
+        self._counts.extend(counts)
+        self._lines.extend(lines)
+
+    def finish(self, split_at_spaces: bool) -> tuple[Labels | None, tuple[str, ...] | None]:
+        spec, classes = self._spec, self._spec.classes
+        if not self._batches:
+            return None, classes
+        counts = np.frombuffer(self._counts, np.int32)
+        self._check_counts(counts)
+        as_names = spec.label_type == "name" or (
+            spec.label_type is None and classes and set(classes).issuperset(self._texts())
+        )
+        if not as_names and (numbers := self._numbers()) is not None:
+            check_numbers(numbers, classes, self._place)
+            return Labels.grouped(numbers, counts), classes
+        found: dict[str, int] = {}
+        codes = np.fromiter(
+            (found.setdefault(text, len(found)) for text in self._texts()), np.int64
+        )
+        if not as_names:
+            self._check_names(list(found), codes, counts.max() > 1)
+            if split_at_spaces and counts.max() > 1 and not spec.label_separator:
+                raise SourceError(
+                    f"{self._line(int(np.argmax(counts > 1)))}: the words after the path may be "
+                    "one name or several. Pass label_type='name' for one, or label_separator=' '"
+                )
+        values, classes = number_names(list(found), codes, classes, self._place)
+        self.warnings += [] if spec.classes else order_warnings(classes)
+        return Labels.grouped(values, counts), classes
+
+    def _texts(self) -> Iterator[str]:
+        for batch in self._batches:
+            yield from batch.split("\0")
+
+    def _line(self, row: int) -> str:
+        return f"{self._title}, line {self._lines[row]}"
+
+    def _place(self, position: int) -> str:
+        return self._line(int(np.searchsorted(np.cumsum(self._counts), position, "right")))
+
+    def _check_counts(self, counts: NDArray[np.int32]) -> None:
+        usual = int(np.bincount(counts).argmax())
+        if counts.max() == 1 and counts.min() == 0 and not self._spec.label_separator:
+            raise SourceError(
+                f"{self._line(int(counts.argmin()))}: there is no label, though other lines have "
+                "one. Add it, remove the line, or pass label_column=() to read no labels"
+            )
+        if 0 < np.count_nonzero(counts != usual) <= len(counts) / 10:
+            row = int(np.argmax(counts != usual))
+            self.warnings.append(
+                f"{self._line(row)} has {counts[row]} labels where nearly all lines have {usual}, "
+                "so labels come as arrays of varying length. If that is a slip, correct the line"
+            )
+
+    def _parse(self, parse: Callable[[str], float], dtype: type) -> NDArray[Any] | None:
+        if any("_" in batch for batch in self._batches):
+            return None  # Python would read the name 1_2 as twelve.
+        try:
+            return np.fromiter(map(parse, self._texts()), dtype)
+        except (ValueError, OverflowError):
+            return None
+
+    def _numbers(self) -> NDArray[Any] | None:
+        """None if the labels are to be tried as names."""
+        wanted = self._spec.label_type
+        if wanted != "float" and (integers := self._parse(int, np.int64)) is not None:
+            return integers
+        parse = _decimal if wanted == "float" else float
+        floats = self._parse(parse, np.float64)
+        if floats is None:
+            if wanted is None:
+                return None
+            wrong = np.array([not _parses(parse, text) for text in self._texts()])
+        elif wanted == "float":
+            return floats.astype(np.float32)
+        else:
+            exact = np.abs(floats) < _EXACT_IN_FLOAT
+            whole = exact & (floats == np.rint(floats))
+            if whole.all():
+                return floats.astype(np.int64)  # MXNet writes class 3 as 3.000000.
+            if wanted is None and exact.all():
+                return floats.astype(np.float32)
+            wrong = ~(whole if wanted else exact)
+        position = int(wrong.argmax())
+        text = next(text for at, text in enumerate(self._texts()) if at == position)
+        raise SourceError(
+            f"{self._place(position)}: the label {text!r} is not a usable {wanted or 'number'}. "
+            "Correct it, or pass label_type= ('int', 'float' or 'name')"
+        )
+
+    def _check_names(self, found: list[str], codes: Ids, several: bool) -> None:
+        """Refuse what would pass for class names, but is more likely something else."""
+
+        def refusal(name: str, problem: str) -> SourceError:
+            place = self._place(int(np.argmax(codes == found.index(name))))
+            return SourceError(
+                f"{place}: the label {name!r} {problem}. If the labels are class names, pass "
+                "label_type='name'"
+            )
+
+        words = [name for name in found if not is_number(name)]
+        if is_image_name(words[0]):
+            raise refusal(words[0], "is a path. Choose with path_column= and label_column=")
+        if all(map(_SEVERAL_NUMBERS.fullmatch, words)):
+            mark = next(mark for mark in words[0] if mark not in "+-.0123456789")
+            decimal = ", or label_type='float' for a decimal comma" if mark == "," else ""
+            problem = f"is ambiguous. Pass label_separator={mark!r} for several labels{decimal}"
+            raise refusal(words[0], problem)
+        numeric = np.array([is_number(name) for name in found])
+        gaps = numeric.any() and all(word.lower() in _NO_VALUE for word in words)
+        if gaps or numeric[codes].mean() >= (0.25 if several else 0.5):
+            cure = "Choose a column with label_column=" if several else "Correct or remove the line"
+            raise refusal(words[0], f"is not a number, as others are. {cure}")
+
+
+def _decimal(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
+def _parses(parse: Callable[[str], float], text: str) -> bool:
+    return is_number(text.replace(",", ".") if parse is _decimal else text)
