@@ -58,7 +58,7 @@ def mend(data: bytes, *, exif: bool, max_pixels: int) -> Mended:
     if has_stray_bytes or not is_clear or not is_ordinary:
         kept = [segment for segment in header[:-1] if _shapes_pixels(segment)]
         kept.insert(0, _Segment(_APP1, exif_stating(orientation)))
-        data = b"".join([_START, *map(_Segment.encoded, kept), data[scans:]])
+        data = b"".join([_START, *map(_Segment.encoded, kept), memoryview(data)[scans:]])
     size = (width, height) if orientation >= 5 else (height, width)
     return Mended(data, size if is_ordinary else None)
 

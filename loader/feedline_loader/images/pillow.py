@@ -51,7 +51,7 @@ def uncompressed(
     outer_limit = _max_pixels.set(max_pixels)
     try:
         image = _decode(data, channels, exif)
-    except SampleError:
+    except (SampleError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise undecodable(data) from None

@@ -2,6 +2,9 @@
 
 Any window of a prepared image, decoded by DALI, is that window of Pillow's picture. Whether a
 row is bad is settled here, where no crop is known, so that it cannot depend on one.
+
+One window is not safe: the first or last column, alone, of a 4:2:0 JPEG, for which libjpeg
+interpolates colour differently. Decode at least two columns.
 """
 
 import sys
