@@ -1,5 +1,7 @@
 """TFRecord shards, made on the spot."""
 
+import numpy as np
+
 from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
 from support.images import encoded, picture
 
@@ -34,3 +36,30 @@ def write_image_shards(folder, count=24, classes=3, shards=3):
         for index in range(count)
     )
     return write_shards(folder, examples, shards)
+
+
+def numbered(count, start=0):
+    """Examples of one size whose image tells its label."""
+    return [
+        {"image": b"%08d" % number * 200, "label": [number]}
+        for number in range(start, start + count)
+    ]
+
+
+def plain(value):
+    """A column's value as built-in types, for comparing."""
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return None if value is None else bytes(value)
+
+
+def column(source, name):
+    rows = source.read(np.arange(source.count), [name])
+    assert rows.errors == {}
+    return plain(rows.columns[name])
+
+
+def labels(source):
+    return [label for (label,) in column(source, "label")]

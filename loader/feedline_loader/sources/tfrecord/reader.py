@@ -10,11 +10,14 @@ from crc32c import crc32c
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.buffers import borrow
-from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, mask
+from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, header_for, mask
 from feedline_loader.sources.tfrecord.index import Index
 from feedline_loader.sources.tfrecord.shards import stamp_of, unreadable
+from feedline_loader.sources.tfrecord.shortcuts import read_sound
 from feedline_protocol.errors import LimitError, SourceError
 from feedline_protocol.keyed import Ids
+
+_PAYLOAD = slice(HEADER.size, -FOOTER.size)
 
 
 class _OpenFile:
@@ -58,13 +61,13 @@ class Reader:
                 file, file_number = self._files.get(number) or self._open(number), number
             start, end = end, end + length + OVERHEAD
             record = buffer[start:end]
-            try:
-                fault = _fill(record, file.handle, offset) or _fault(record, length, checksum)
-            except OSError as error:
-                fault = f"the record cannot be read ({error.strerror})"
-            if fault:
+            if read_sound(record, file.handle, offset, checksum) or not (
+                fault := _read(record, file.handle, offset, checksum)
+            ):
+                yield record[_PAYLOAD]
+            else:
                 self._refuse_if_changed(number)
-            yield fault or record[HEADER.size : -FOOTER.size]
+                yield fault
 
     def close(self) -> None:
         self._files.clear()
@@ -108,20 +111,21 @@ class Reader:
         )
 
 
-def _fill(record: memoryview, handle: int, offset: int) -> str | None:
-    done = os.preadv(handle, (record,), offset)
+def _read(record: memoryview, handle: int, offset: int, checksum: int) -> str | None:
+    """Fill `record`, and say what is wrong with it, if anything."""
+    done = 0
     while done < len(record):
-        if not (more := os.preadv(handle, (record[done:],), offset + done)):
+        try:
+            more = os.preadv(handle, (record[done:],), offset + done)
+        except OSError as error:
+            return f"the record cannot be read ({error.strerror})"
+        if not more:
             return "the record is cut short"
         done += more
-    return None
-
-
-def _fault(record: memoryview, length: int, checksum: int) -> str | None:
-    """Checking against the index too means that no other record can pass for this one."""
-    if HEADER.unpack_from(record) != (length, mask(crc32c(record[:8]))):
+    if record[: HEADER.size] != header_for(len(record) - OVERHEAD):
         return "the checksum of the record's length is wrong"
-    (stored,) = FOOTER.unpack_from(record, length + HEADER.size)
-    if not stored == checksum == mask(crc32c(record[HEADER.size : -FOOTER.size])):
+    (stored,) = FOOTER.unpack(record[-FOOTER.size :])
+    # The index's checksum must match too, so that no other record can pass for this one.
+    if not stored == checksum == mask(crc32c(record[_PAYLOAD])):
         return "the checksum of the record's data is wrong"
     return None

@@ -94,7 +94,7 @@ def _expand(pattern: Path, roots: Roots) -> list[Path]:
     if ".." in pattern.parts:
         # Names must not depend on the way that was taken to the folder.
         last = len(pattern.parts) - pattern.parts[::-1].index("..")
-        pattern = roots.resolve(Path(*pattern.parts[:last])).joinpath(*pattern.parts[last:])
+        pattern = Path(*pattern.parts[:last]).resolve().joinpath(*pattern.parts[last:])
     if real.is_dir():
         listing = roots.listdir(pattern)
         names = listing.files + listing.outside

@@ -3,10 +3,8 @@
  * Only the plain layout that TensorFlow writes is understood. Any other payload, valid or not,
  * is declined, so protobuf alone decides what is an error.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "example.h"
 
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -135,7 +133,8 @@ static PyObject *array_value(Feature feature) {
         take_varint(&feature.values, MAX_INT64_BYTES, &number);
         memcpy(out + index * sizeof number, &number, sizeof number);
     }
-    PyObject *array = PyObject_CallFunctionObjArgs(from_buffer, memory, floats ? float32 : int64, NULL);
+    PyObject *dtype = floats ? float32 : int64;
+    PyObject *array = PyObject_CallFunctionObjArgs(from_buffer, memory, dtype, NULL);
     Py_DECREF(memory);
     return array;
 }
@@ -166,7 +165,7 @@ static PyObject *values_of(PyObject *payload, PyObject *keys, Wanted *wanted) {
     return values;
 }
 
-static PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *payload, *keys;
     if (!PyArg_ParseTuple(args, "O!O!", &PyMemoryView_Type, &payload, &PyTuple_Type, &keys))
         return NULL;
@@ -177,20 +176,12 @@ static PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
     return values;
 }
 
-static PyMethodDef methods[] = {
-    {"plain_values", plain_values, METH_VARARGS, "A value for each key, or None to decline."},
-    {NULL, NULL, 0, NULL},
-};
-
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "_example", .m_size = -1, .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__example(void) {
+bool prepare_arrays(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
-    if (!numpy) return NULL;
+    if (!numpy) return false;
     bool found = (from_buffer = PyObject_GetAttrString(numpy, "frombuffer")) &&
                  (float32 = PyObject_CallMethod(numpy, "dtype", "s", "<f4")) &&
                  (int64 = PyObject_CallMethod(numpy, "dtype", "s", "=i8"));
     Py_DECREF(numpy);
-    return found ? PyModule_Create(&definition) : NULL;
+    return found;
 }

@@ -1,0 +1,117 @@
+"""Fuzz the TFRecord parsers: python benchmarks/fuzz_tfrecord.py [--seconds 60] [--seed 0]
+
+Payloads: whatever the C shortcut accepts, protobuf must read alike.
+Shards: a damaged one is refused with a FeedlineError, or gives only records that were written.
+"""
+
+import argparse
+import gzip
+import random
+import tempfile
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from feedline_loader.roots import Roots
+from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.tfrecord import open_tfrecord
+from feedline_loader.sources.tfrecord._native import plain_values
+from feedline_loader.sources.tfrecord.example import protobuf_values
+from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
+from feedline_protocol.errors import FeedlineError
+from feedline_protocol.sources import TFRecord
+
+KEYS = ("a", "b", "image", "")
+TELLING_BYTES = b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"
+PAYLOADS_A_SHARD = 100
+
+
+def mutated(data: bytes, rng: random.Random) -> bytes:
+    result = bytearray(data)
+    for _ in range(rng.choice((1, 1, 2, 4))):
+        at, other = rng.randint(0, len(result)), rng.randint(0, len(result))
+        byte = bytes([rng.choice((rng.choice(TELLING_BYTES), rng.randrange(256)))])
+        removed, added = rng.choice(
+            [(1, byte)] * 5 + [(0, byte), (1, b""), (len(result), b""), (0, result[other:][:40])]
+        )
+        result[at : at + removed] = added
+    return bytes(result)
+
+
+def random_value(rng: random.Random) -> Any:
+    items = range(rng.randrange(4))
+    return rng.choice(
+        [
+            [rng.randrange(-(2**63), 2**63) >> rng.randrange(64) for _ in items],
+            [rng.random() for _ in items],
+            [rng.randbytes(rng.choice((0, 1, 5, 5, 130, 1100))) for _ in items],
+        ]
+    )
+
+
+def comparable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [comparable(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return value.dtype, repr(value.tolist())
+    return None if value is None else bytes(value)
+
+
+def fuzz_payload(rng: random.Random) -> str:
+    example = {key: random_value(rng) for key in rng.sample(KEYS, rng.randint(1, 3))}
+    data = mutated(encode_example(example), rng)
+    # Memory of the exact size, so that AddressSanitizer sees a read of one byte too many.
+    payload = np.frombuffer(data, np.uint8).copy().data
+    quick = plain_values(payload, KEYS)
+    try:
+        expected = protobuf_values(payload, KEYS)
+    except DecodeError:
+        assert quick is None, data
+        return "payloads refused"
+    if quick is None:
+        return "payloads left to protobuf"
+    assert comparable(quick) == comparable(expected), data
+    return "payloads read alike"
+
+
+def fuzz_shard(rng: random.Random) -> str:
+    images = [rng.randbytes(rng.choice((1, 9, 40, rng.randrange(7000)))) for _ in range(4)]
+    records = b"".join(frame_record(encode_example({"image": image})) for image in images)
+    compress = rng.choice((bytes, bytes, gzip.compress, zlib.compress))
+    data = rng.choice((mutated(compress(records), rng), compress(mutated(records, rng))))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "shard").write_bytes(data)
+        context = SourceContext(Roots([folder]), folder, folder / "cache", keep_damaged=True)
+        try:
+            source = open_tfrecord(TFRecord("shard"), context)
+        except FeedlineError:
+            return "shards refused"
+        rows = source.read(np.arange(source.count), ["image"])
+    for row, image in enumerate(rows.columns["image"]):
+        assert row in rows.errors or image in images, data
+    return "shards read"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng = random.Random(options.seed)
+    outcomes: Counter[str] = Counter()
+    deadline = time.monotonic() + options.seconds
+    while time.monotonic() < deadline:
+        outcomes.update(fuzz_payload(rng) for _ in range(PAYLOADS_A_SHARD))
+        outcomes[fuzz_shard(rng)] += 1
+    for outcome, count in sorted(outcomes.items()):
+        print(f"{count:>10,} {outcome}")
+
+
+if __name__ == "__main__":
+    main()
