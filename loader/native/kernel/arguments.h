@@ -23,8 +23,12 @@ typedef struct {
     Py_ssize_t count;
 } Batch;
 
+#pragma GCC visibility push(hidden)
+
 /* False with an exception set. The batch must be released either way. */
 bool read_batch(const Arguments *arguments, Batch *batch);
 void release_batch(Batch *batch);
+
+#pragma GCC visibility pop
 
 #endif

@@ -1,117 +1,10 @@
-/* The inner loops for x86-64 with AVX2 and F16C. Runs too short for a vector go to portable.c. */
+/* The AVX2 backend, and its loops that lay out and convert the output. */
 #include "kernel.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#include <immintrin.h>
-#include <string.h>
 
-#define AVX2 static __attribute__((target("avx2,f16c")))
-#define AVX2_INLINE AVX2 inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-enum { LANE = 16, CACHE_LINE = 64 };
-
-AVX2_INLINE __m128i load16(const void *from) { return _mm_loadu_si128(from); }
-AVX2_INLINE __m256i load32(const void *from) { return _mm256_loadu_si256(from); }
-AVX2_INLINE void store16(void *to, __m128i value) { _mm_storeu_si128(to, value); }
-AVX2_INLINE void store32(void *to, __m256i value) { _mm256_storeu_si256(to, value); }
-
-/* Transposes 16 x 16 bytes in each lane: four perfect shuffles swap a byte's row and column. */
-AVX2_INLINE void transpose(__m256i block[LANE]) {
-    UNROLLED for (int round = 0; round < 4; round++) {
-        __m256i next[LANE];
-        UNROLLED for (int i = 0; i < LANE / 2; i++) {
-            next[2 * i] = _mm256_unpacklo_epi8(block[i], block[i + LANE / 2]);
-            next[2 * i + 1] = _mm256_unpackhi_epi8(block[i], block[i + LANE / 2]);
-        }
-        UNROLLED for (int i = 0; i < LANE; i++) block[i] = next[i];
-    }
-}
-
-AVX2 void to_columns(const uint8_t *const *rows, ptrdiff_t length, uint8_t *columns) {
-    if (length < LANE) {
-        portable_backend.to_columns(rows, length, columns);
-        return;
-    }
-    for (ptrdiff_t next = 0; next < length; next += LANE) {
-        ptrdiff_t at = smaller(next, length - LANE); /* The last block overlaps, not overruns. */
-        __m256i block[LANE];
-        UNROLLED for (int i = 0; i < LANE; i++)
-            block[i] = _mm256_set_m128i(load16(rows[i + LANE] + at), load16(rows[i] + at));
-        transpose(block);
-        UNROLLED for (int i = 0; i < LANE; i++) store32(columns + (at + i) * CHUNK, block[i]);
-    }
-}
-
-AVX2 void to_rows(const uint8_t *columns, ptrdiff_t length, uint8_t *rows, ptrdiff_t stride) {
-    for (int half = 0; half < CHUNK; half += LANE) {
-        for (ptrdiff_t at = 0; at < length; at += CHUNK) {
-            const uint8_t *from = columns + at * CHUNK + half;
-            __m256i block[LANE];
-            UNROLLED for (int i = 0; i < LANE; i++)
-                block[i] =
-                    _mm256_set_m128i(load16(from + (i + LANE) * CHUNK), load16(from + i * CHUNK));
-            transpose(block);
-            UNROLLED for (int i = 0; i < LANE; i++)
-                store32(rows + (half + i) * stride + at, block[i]);
-        }
-    }
-}
-
-AVX2_INLINE __m256i broadcast_pair(const int16_t pair[2]) {
-    int32_t both;
-    memcpy(&both, pair, sizeof both);
-    return _mm256_set1_epi32(both);
-}
-
-AVX2_INLINE __m256i blend_chunk(const WeightPair *weights, int32_t pairs, __m256i rounding,
-                                const uint8_t *line, ptrdiff_t stride) {
-    const __m256i zero = _mm256_setzero_si256();
-    __m256i high[4] = {zero, zero, zero, zero}, low[4] = {rounding, rounding, rounding, rounding};
-    for (int32_t pair = 0; pair < pairs; pair++, line += 2 * stride) {
-        __m256i first = load32(line), second = load32(line + stride);
-        __m256i front = _mm256_unpacklo_epi8(first, second);
-        __m256i back = _mm256_unpackhi_epi8(first, second);
-        __m256i pixels[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
-                             _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
-        __m256i high_weights = broadcast_pair(weights[pair].high);
-        __m256i low_weights = broadcast_pair(weights[pair].low);
-        UNROLLED for (int i = 0; i < 4; i++) {
-            high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(pixels[i], high_weights));
-            low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(pixels[i], low_weights));
-        }
-    }
-    __m256i levels[4];
-    UNROLLED for (int i = 0; i < 4; i++)
-        levels[i] = _mm256_srai_epi32(
-            _mm256_add_epi32(_mm256_slli_epi32(high[i], LOW_BITS), low[i]), WEIGHT_BITS);
-    return _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
-                               _mm256_packs_epi32(levels[2], levels[3]));
-}
-
-AVX2_INLINE void blend_line(const Blend *b, ptrdiff_t i, int32_t pairs) {
-    const WeightPair *restrict weights = b->taps[i].weights;
-    const uint8_t *line = b->lines + b->taps[i].start * b->line_stride;
-    uint8_t *output = b->output + i * b->output_stride;
-    __m256i rounding = _mm256_set1_epi32(b->rounding);
-    for (ptrdiff_t chunk = 0; chunk < b->chunks; chunk++)
-        store32(output + chunk * b->output_chunk_stride,
-                blend_chunk(weights, pairs, rounding, line + chunk * CHUNK, b->line_stride));
-}
-
-AVX2 void blend(Blend b) {
-    for (ptrdiff_t i = 0; i < b.count; i++) {
-        int32_t pairs = (b.taps[i].count + 1) / 2;
-        /* The common counts get loops of their own, unrolled. */
-        if (pairs == 1)
-            blend_line(&b, i, 1);
-        else if (pairs == 2)
-            blend_line(&b, i, 2);
-        else
-            blend_line(&b, i, pairs);
-    }
-}
+#include "avx2.h"
 
 /* [planar][flip][to][from]: which bytes of each vector of 16 RGB pixels go to each result. */
 static int8_t rgb_shuffles[2][2][3][3][LANE];
@@ -125,8 +18,8 @@ static void plan_rgb_shuffles(bool planar, bool flip) {
     }
 }
 
-AVX2 void arrange(const Job *job, const uint8_t *rows, ptrdiff_t stride, ptrdiff_t count,
-                  uint8_t *output, ptrdiff_t plane_stride) {
+static AVX2 void arrange(const Job *job, const uint8_t *rows, ptrdiff_t stride, ptrdiff_t count,
+                         uint8_t *output, ptrdiff_t plane_stride) {
     ptrdiff_t width = job->x.output_size;
     bool flip = job->x.flip, planar = job->planar;
     if (width < LANE || job->channels != 3 || !(flip || planar)) {
@@ -186,13 +79,15 @@ AVX2_INLINE void convert_as(ElementType type, int period, Conversion c, const ui
         /* The edges are written as whole vectors, which must stay off the streamed lines. */
         if (head > 0 && head < 8) head += line;
         if (tail < count && count - tail < 8) tail -= line;
+        /* The next strip's last line is not streamed either, and would stall on a miss. */
+        __builtin_prefetch((void *)((uintptr_t)output + 2 * count * type), 1);
     }
     convert_range(type, false, period, scales, shifts, bytes, 0, head, output);
     convert_range(type, true, period, scales, shifts, bytes, head, tail, output);
     convert_range(type, false, period, scales, shifts, bytes, tail, count, output);
 }
 
-AVX2 void convert(Conversion c, const uint8_t *bytes, ptrdiff_t count, uint8_t *output) {
+static AVX2 void convert(Conversion c, const uint8_t *bytes, ptrdiff_t count, uint8_t *output) {
     if (c.type == UINT8 || count < 8)
         portable_backend.convert(c, bytes, count, output);
     else if (c.type == FLOAT32 && c.period == 1)
@@ -208,7 +103,9 @@ AVX2 void convert(Conversion c, const uint8_t *bytes, ptrdiff_t count, uint8_t *
 static void finish(void) { _mm_sfence(); }
 
 const Backend *avx2_backend(void) {
-    static const Backend backend = {"avx2", to_columns, to_rows, blend, arrange, convert, finish};
+    static const Backend backend = {
+        "avx2", avx2_to_columns, avx2_to_rows, avx2_blend, arrange, convert, finish,
+    };
     unsigned eax, ebx, ecx, edx;
     if (!__builtin_cpu_supports("avx2") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
         !(ecx & bit_F16C))

@@ -34,8 +34,10 @@ static inline double response(Filter filter, double distance) {
 }
 
 static inline void set_weight(WeightPair *pairs, size_t tap, int32_t weight) {
-    pairs[tap / 2].high[tap % 2] = (int16_t)(weight >> LOW_BITS);
-    pairs[tap / 2].low[tap % 2] = (int16_t)(weight & ((1 << LOW_BITS) - 1));
+    WeightPair *pair = &pairs[tap / 2];
+    int16_t low = (int16_t)weight;
+    pair->low[tap % 2] = low;
+    pair->high[tap % 2] = pair->high[tap % 2 + 2] = (int8_t)((weight - low) >> LOW_BITS);
 }
 
 static Taps nearest_taps(double centre, ptrdiff_t size, WeightPair *pairs) {
@@ -86,5 +88,5 @@ Axis plan_axis(Extent extent, Filter filter, void *memory) {
         end = larger(end, (ptrdiff_t)taps.start + taps.count);
     }
     for (ptrdiff_t i = 0; i < extent.output_size; i++) all[i].start -= (int32_t)first;
-    return (Axis){all, first, end - first, 1 << (WEIGHT_BITS - 1)};
+    return (Axis){all, first, end - first, 1 << (WEIGHT_BITS - LOW_BITS - 1)};
 }

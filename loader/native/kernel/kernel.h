@@ -6,12 +6,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 enum {
     MAX_CHANNELS = 3,
     MAX_SIDE = 1 << 30, /* keeps every product of sizes within 64 bits */
+    CACHE_LINE = 64,
     CHUNK = 32,         /* bytes filtered at once, and so the rows in a band */
     WEIGHT_BITS = 22,   /* Pillow's precision, which gives Pillow's bytes */
-    LOW_BITS = 11,
+    LOW_BITS = 16,
 };
 
 typedef enum { NEAREST, BILINEAR, BICUBIC, BILINEAR_OPENCV } Filter;
@@ -38,9 +41,10 @@ typedef struct {
     float scale[MAX_CHANNELS], shift[MAX_CHANNELS];
 } Job;
 
-/* The weights of two neighbouring taps, each (high << LOW_BITS) + low, for 16-bit multipliers. */
+/* The weights of two neighbouring taps, each (high << LOW_BITS) + low. */
 typedef struct {
-    int16_t high[2], low[2];
+    int8_t high[4]; /* the pair twice, because 32 bits are the cheapest to broadcast */
+    int16_t low[2];
 } WeightPair;
 
 /* What one output position reads. An odd count is padded with a weight of zero. */
@@ -52,15 +56,15 @@ typedef struct {
 typedef struct {
     Taps *taps;            /* one for each output position, already flipped */
     ptrdiff_t first, span; /* the part of the source that any tap reads */
-    int32_t rounding;
+    int16_t rounding;      /* added to each sum, in the unit of WeightPair.high */
 } Axis;
 
 /* Weighted sums of lines of bytes. Both sides are scratch memory: whole chunks are read and
- * written, and so is read the line after the last. */
+ * written, and the line after the last tap may be read. */
 typedef struct {
     const Taps *taps;
     ptrdiff_t count;
-    int32_t rounding;
+    int16_t rounding;
     const uint8_t *lines;
     ptrdiff_t line_stride, chunks;
     uint8_t *output;
@@ -81,7 +85,7 @@ typedef struct {
     void (*to_columns)(const uint8_t *const *rows, ptrdiff_t length, uint8_t *columns);
     /* The reverse. The length is a multiple of CHUNK. */
     void (*to_rows)(const uint8_t *columns, ptrdiff_t length, uint8_t *rows, ptrdiff_t stride);
-    void (*blend)(Blend blend);
+    void (*blend)(const Blend *blend);
     /* Copies rows of the output's width, mirrored and split into planes as the job asks. */
     void (*arrange)(const Job *job, const uint8_t *rows, ptrdiff_t stride, ptrdiff_t count,
                     uint8_t *output, ptrdiff_t plane_stride);
@@ -112,5 +116,7 @@ static inline ptrdiff_t larger(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b;
 static inline ptrdiff_t round_up(ptrdiff_t n, ptrdiff_t unit) {
     return (n + unit - 1) / unit * unit;
 }
+
+#pragma GCC visibility pop
 
 #endif

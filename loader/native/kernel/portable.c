@@ -14,10 +14,10 @@ static void to_rows(const uint8_t *columns, ptrdiff_t length, uint8_t *restrict 
         for (ptrdiff_t i = 0; i < length; i++) rows[row * stride + i] = columns[i * CHUNK + row];
 }
 
-static void blend_chunk(Taps taps, int32_t rounding, const uint8_t *line, ptrdiff_t stride,
+static void blend_chunk(Taps taps, int16_t rounding, const uint8_t *line, ptrdiff_t stride,
                         uint8_t *restrict output) {
     uint32_t sums[CHUNK]; /* unsigned, so that they wrap as SIMD sums do */
-    for (int i = 0; i < CHUNK; i++) sums[i] = rounding;
+    for (int i = 0; i < CHUNK; i++) sums[i] = rounding << LOW_BITS;
     for (int32_t tap = 0; tap < taps.count; tap++, line += stride) {
         const WeightPair *pair = &taps.weights[tap / 2];
         uint32_t weight = pair->high[tap % 2] * (1 << LOW_BITS) + pair->low[tap % 2];
@@ -30,7 +30,8 @@ static void blend_chunk(Taps taps, int32_t rounding, const uint8_t *line, ptrdif
     }
 }
 
-static void blend(Blend b) {
+static void blend(const Blend *given) {
+    Blend b = *given; /* a copy, which the stores cannot alias */
     for (ptrdiff_t i = 0; i < b.count; i++) {
         const uint8_t *line = b.lines + b.taps[i].start * b.line_stride;
         for (ptrdiff_t chunk = 0; chunk < b.chunks; chunk++)

@@ -8,7 +8,15 @@
 
 #include "kernel.h"
 
-enum { STRIP_ROWS = 8 };
+/* Short strips let the arithmetic overlap the reads and writes of memory. */
+enum { STRIP_ROWS = 2, ROWS_AHEAD = 6 };
+
+/* The rows of a crop are too short and far apart for the processor to fetch them ahead itself.
+ * Inlining is forced because GCC drops calls to a function that only prefetches. */
+static inline __attribute__((always_inline)) void prefetch(const uint8_t *row, ptrdiff_t length) {
+    for (ptrdiff_t at = 0; at < length; at += CACHE_LINE) __builtin_prefetch(row + at);
+    __builtin_prefetch(row + length - 1);
+}
 
 static int plane_count(const Job *job) { return job->planar ? job->channels : 1; }
 
@@ -41,6 +49,9 @@ static bool crop(const Job *job, const Backend *backend) {
     for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
         ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
         backend->arrange(job, corner + top * stride, stride, rows, strip, plane_stride);
+        ptrdiff_t ahead = top + ROWS_AHEAD;
+        for (ptrdiff_t row = ahead; row < smaller(ahead + rows, height); row++)
+            prefetch(corner + row * stride, job->x.output_size * job->channels);
         for (int plane = 0; plane < plane_count(job); plane++)
             write_strip(job, backend, strip + plane * plane_stride, plane, top, rows);
     }
@@ -82,22 +93,31 @@ static void horizontal_pass(const Job *job, const Backend *backend, const Worksp
     const uint8_t *corner =
         job->source + work->y.first * job->source_stride + work->x.first * job->channels;
     Blend blend = {
-        .taps = work->x.taps,
-        .count = job->x.output_size,
         .rounding = work->x.rounding,
         .lines = work->columns,
         .line_stride = job->channels * CHUNK,
         .chunks = job->channels,
-        .output = work->filtered,
         .output_stride = job->planar ? CHUNK : job->channels * CHUNK,
         .output_chunk_stride = job->planar ? job->x.output_size * CHUNK : CHUNK,
     };
+    ptrdiff_t length = work->x.span * job->channels, width = job->x.output_size;
+    for (ptrdiff_t row = 0; row < smaller(CHUNK, work->y.span); row++)
+        prefetch(corner + row * job->source_stride, length);
     for (ptrdiff_t top = 0; top < work->y.span; top += CHUNK) {
         const uint8_t *rows[CHUNK];
         for (int row = 0; row < CHUNK; row++) /* The last row fills up the last band. */
             rows[row] = corner + smaller(top + row, work->y.span - 1) * job->source_stride;
-        backend->to_columns(rows, work->x.span * job->channels, work->columns);
-        backend->blend(blend);
+        backend->to_columns(rows, length, work->columns);
+        /* The next band is fetched a row at a time, behind the arithmetic of this one. */
+        for (int part = 0; part < CHUNK; part++) {
+            if (top + CHUNK + part < work->y.span)
+                prefetch(corner + (top + CHUNK + part) * job->source_stride, length);
+            ptrdiff_t left = width * part / CHUNK;
+            blend.taps = work->x.taps + left;
+            blend.count = width * (part + 1) / CHUNK - left;
+            blend.output = work->filtered + left * blend.output_stride;
+            backend->blend(&blend);
+        }
         backend->to_rows(work->filtered, work->middle_stride,
                          work->middle + top * work->middle_stride, work->middle_stride);
     }
@@ -108,7 +128,7 @@ static void vertical_pass(const Job *job, const Backend *backend, const Workspac
     for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
         ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
         for (int plane = 0; plane < plane_count(job); plane++) {
-            backend->blend((Blend){
+            backend->blend(&(Blend){
                 .taps = work->y.taps + top,
                 .count = rows,
                 .rounding = work->y.rounding,

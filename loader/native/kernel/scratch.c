@@ -4,7 +4,11 @@
 
 #include "kernel.h"
 
-enum { CACHE_LINE = 64, GROWTH = 256 << 10, MAX_KEPT = 32 << 20 };
+#ifdef __SANITIZE_ADDRESS__ /* Blocks are fresh and exact, so that slack hides no overrun. */
+enum { GROWTH = 1, MAX_KEPT = 0 };
+#else
+enum { GROWTH = 256 << 10, MAX_KEPT = 32 << 20 };
+#endif
 
 typedef struct {
     uint8_t *memory;
@@ -34,8 +38,9 @@ uint8_t *scratch_reserve(ScratchSlot slot, size_t bytes) {
     if (block->bytes < bytes) {
         free(block->memory);
         size_t rounded = round_up(bytes, GROWTH);
-        block->memory = aligned_alloc(CACHE_LINE, rounded);
-        block->bytes = block->memory ? rounded : 0;
+        void *memory;
+        bool ok = posix_memalign(&memory, CACHE_LINE, rounded) == 0;
+        *block = ok ? (Block){memory, rounded} : (Block){0};
     }
     return block->memory;
 }
