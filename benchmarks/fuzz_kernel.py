@@ -1,0 +1,169 @@
+"""Fuzz the CPU kernel under AddressSanitizer and UndefinedBehaviorSanitizer.
+
+Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, boxes and
+addresses. The AVX2 and portable code must give the same bytes, and for Pillow's filters, Pillow's.
+
+    python benchmarks/fuzz_kernel.py --seconds 60 --seed 0
+"""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+KERNEL_SOURCES = Path(__file__).resolve().parents[1] / "loader" / "native" / "kernel"
+PILLOW_FILTERS = {
+    "nearest": Image.Resampling.NEAREST,
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    source: NDArray[np.uint8] = field(repr=False)
+    box: tuple[float, float, float, float]
+    size: tuple[int, int]
+    flip: int
+    filter: str
+    dtype: str
+    planar: bool
+    scale: NDArray[np.float32]
+    shift: NDArray[np.float32]
+    output_offset: int
+
+
+def draw_sides(random: np.random.Generator) -> tuple[int, int]:
+    limits = [(4, 4), (40, 40), (40, 40), (140, 140), (400, 400), (5, 3000), (3000, 5)]
+    height, width = random.integers(1, limits[random.integers(len(limits))], endpoint=True)
+    return int(height), int(width)
+
+
+def draw_source(random: np.random.Generator) -> NDArray[np.uint8]:
+    """A view whose first and last pixels border memory that the sanitizer guards."""
+    height, width = draw_sides(random)
+    channels = int(random.choice([1, 3]))
+    stride = width * channels + int(random.choice([0, 1, 13]))
+    memory = random.integers(0, 256, (height - 1) * stride + width * channels, np.uint8)
+    if random.random() < 0.3:  # Black and white drive the sums to their extremes.
+        memory = memory // 128 * 255
+    view = np.ndarray((height, width, channels), np.uint8, memory, 0, (stride, channels, 1))
+    return view[::-1] if random.random() < 0.2 else view
+
+
+def draw_interval(random: np.random.Generator, size: int, whole: bool) -> tuple[float, float]:
+    if whole:
+        first = int(random.integers(size))
+        return first, int(random.integers(first, size)) + 1
+    begin, end = sorted(random.uniform(0, size, 2))
+    intervals = [(begin, end), (0, size), (-1e-6, size + 0.4), (begin, size), (0, end)]
+    slivers = [(begin, begin + 1e-9), (size - 1e-9, size), (0, 1e-300)]
+    choices = slivers if random.random() < 0.05 else intervals
+    return choices[random.integers(len(choices))]
+
+
+def draw_case(random: np.random.Generator) -> Case:
+    source = draw_source(random)
+    height, width, channels = source.shape
+    plain_crop = random.random() < 0.2
+    top, bottom = draw_interval(random, height, plain_crop or random.random() < 0.2)
+    left, right = draw_interval(random, width, plain_crop or random.random() < 0.2)
+    magnitude = 10 ** random.uniform(-9, 4)
+    return Case(
+        source=source,
+        box=(top, left, bottom, right),
+        size=(int(bottom - top), int(right - left)) if plain_crop else draw_sides(random),
+        flip=int(random.integers(4)),
+        filter=str(random.choice([*PILLOW_FILTERS, "bilinear_opencv"])),
+        dtype=str(random.choice(["uint8", "float16", "float32"])),
+        planar=bool(random.integers(2)),
+        scale=random.normal(0, magnitude, channels).astype(np.float32),
+        shift=random.normal(0, magnitude, channels).astype(np.float32),
+        output_offset=int(random.choice([0, 4 * random.integers(16), random.integers(64)])),
+    )
+
+
+def by_kernel(kernel: ModuleType, case: Case, portable: bool) -> bytes:
+    channels = case.source.shape[2]
+    shape = (channels, *case.size) if case.planar else (*case.size, channels)
+    length = case.output_offset + int(np.prod(shape)) * np.dtype(case.dtype).itemsize
+    memory = np.full(length, 0xAA, np.uint8)
+    output = np.ndarray(shape, case.dtype, memory, case.output_offset)
+    images = [case.source], np.array([case.box], float), np.array([case.flip], np.uint8), [output]
+    kernel.resample(*images, case.filter, case.scale, case.shift, case.planar, portable)
+    assert (memory[: case.output_offset] == 0xAA).all(), "wrote before the output"
+    return output.tobytes()
+
+
+def by_pillow(case: Case) -> bytes | None:
+    """None where Pillow has no answer: another filter, or a box too thin for its precision."""
+    height, width, channels = case.source.shape
+    top, left, bottom, right = np.clip(case.box, 0, [height, width] * 2).tolist()
+    if case.filter not in PILLOW_FILTERS or min(bottom - top, right - left) < 1e-3:
+        return None
+    method = PILLOW_FILTERS[case.filter]
+    image = Image.fromarray(case.source[..., 0] if channels == 1 else case.source)
+    # One axis at a time, because Pillow 13 takes the vertical pass first for some shapes.
+    image = image.resize((case.size[1], height), method, (left, 0, right, height))
+    image = image.resize(case.size[::-1], method, (0, top, image.width, bottom))
+    pixels: NDArray[Any] = np.asarray(image).reshape(*case.size, channels)
+    pixels = pixels[:: -1 if case.flip & 2 else 1, :: -1 if case.flip & 1 else 1]
+    if case.dtype != "uint8":
+        with np.errstate(over="ignore"):
+            pixels = (pixels * case.scale + case.shift).astype(case.dtype)
+    return (pixels.transpose(2, 0, 1) if case.planar else pixels).tobytes()
+
+
+def fuzz(folder: str, seed: int, seconds: float) -> None:
+    sys.path.insert(0, folder)
+    kernel = importlib.import_module("_kernel")
+    deadline, count = time.monotonic() + seconds, 0
+    while time.monotonic() < deadline:
+        case = draw_case(np.random.default_rng([seed, count]))
+        label = f"seed {seed}, case {count}, source {case.source.shape}: {case}"
+        fastest = by_kernel(kernel, case, portable=False)
+        assert fastest == by_kernel(kernel, case, portable=True), f"the paths differ at {label}"
+        assert by_pillow(case) in (None, fastest), f"Pillow differs at {label}"
+        count += 1
+    print(f"{count} cases passed ({kernel.simd} against portable, seed {seed})")
+
+
+def build(folder: str) -> None:
+    flags = ["-shared", "-fPIC", "-g", "-O2", "-ffp-contract=off", "-fno-sanitize-recover=all"]
+    flags += ["-fsanitize=address,undefined,float-cast-overflow"]
+    flags += ["-I", sysconfig.get_path("include"), "-o", f"{folder}/_kernel.so"]
+    subprocess.run(["gcc", *flags, *sorted(KERNEL_SOURCES.glob("*.c"))], check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Fuzz the CPU kernel under sanitizers.")
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--built-in", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.built_in:
+        fuzz(options.built_in, options.seed, options.seconds)
+        return
+    # The sanitizer's library has to be loaded first, so the fuzzing runs in a second process.
+    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = os.environ | {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    with tempfile.TemporaryDirectory() as folder:
+        build(folder)
+        command = [sys.executable, *sys.argv, "--built-in", folder]
+        sys.exit(subprocess.run(command, env=environment).returncode)
+
+
+if __name__ == "__main__":
+    main()
