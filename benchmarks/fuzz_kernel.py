@@ -80,7 +80,9 @@ def draw_case(random: np.random.Generator) -> Case:
     plain_crop = random.random() < 0.2
     top, bottom = draw_interval(random, height, plain_crop or random.random() < 0.2)
     left, right = draw_interval(random, width, plain_crop or random.random() < 0.2)
-    magnitude = 10 ** random.uniform(-9, 4)
+    magnitude = np.float32(10 ** random.uniform(-9, 4))
+    scale, shift = random.standard_normal((2, channels), np.float32) * magnitude
+    offsets = [0, 4 * int(random.integers(16)), int(random.integers(64))]
     return Case(
         source=source,
         box=(top, left, bottom, right),
@@ -89,9 +91,9 @@ def draw_case(random: np.random.Generator) -> Case:
         filter=str(random.choice([*PILLOW_FILTERS, "bilinear_opencv"])),
         dtype=str(random.choice(["uint8", "float16", "float32"])),
         planar=bool(random.integers(2)),
-        scale=random.normal(0, magnitude, channels).astype(np.float32),
-        shift=random.normal(0, magnitude, channels).astype(np.float32),
-        output_offset=int(random.choice([0, 4 * random.integers(16), random.integers(64)])),
+        scale=scale,
+        shift=shift,
+        output_offset=int(random.choice(offsets)),
     )
 
 
