@@ -20,6 +20,6 @@ setup(
     ext_modules=[
         extension("feedline_loader.engines._kernel", "loader/native/kernel"),
         extension("feedline_loader.images._headers", "loader/native/headers"),
-        extension("feedline_loader.sources.tfrecord._native", "loader/native/tfrecord"),
+        extension("feedline_loader.sources.tfrecord._example", "loader/native/example"),
     ]
 )

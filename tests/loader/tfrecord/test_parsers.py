@@ -1,18 +1,18 @@
-import platform
-
 import numpy as np
-import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline_loader.sources.tfrecord._native import plain_values, read_sound
+from feedline_loader.roots import Roots
+from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.tfrecord import open_tfrecord
+from feedline_loader.sources.tfrecord._example import plain_values
 from feedline_loader.sources.tfrecord.example import feature_values, protobuf_values
-from feedline_loader.sources.tfrecord.framing import walk
 from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
+from feedline_protocol.errors import SourceError
+from feedline_protocol.sources import TFRecord
 from support.tfrecords import plain
 
-needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="read_sound uses SSE4.2")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 values = st.one_of(
     st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5),
@@ -56,34 +56,22 @@ def test_the_shortcut_agrees_with_protobuf_on_edited_payloads(example, edits):
     assert outcome(feature_values, payload, keys) == outcome(protobuf_values, payload, keys)
 
 
-@needs_x86
 @seeded
 @given(st.lists(st.binary(max_size=20), max_size=5), edits)
-def test_an_edited_shard_gives_only_records_that_were_written(tmp_path_factory, payloads, edits):
-    path = tmp_path_factory.getbasetemp() / "edited"
-    size = path.write_bytes(edited(b"".join(map(frame_record, payloads)), edits))
-    sound = []
-    with path.open("rb") as file:
-        for offset, length, checksum in walk(file.fileno(), size):
-            record = memoryview(bytearray(length + 16))
-            if read_sound(record, file.fileno(), offset, checksum):
-                sound.append(bytes(record[12:-4]))
-    assert set(sound) <= set(payloads)
-    assert edits or sound == payloads
-
-
-@needs_x86
-def test_the_native_checksum_is_right_at_every_size(tmp_path):
-    noise = np.random.default_rng(0).bytes(10_000)
-    sizes = [*range(40), *range(3050, 3100), *range(6130, 6160), 10_000]
-    size = (tmp_path / "s").write_bytes(b"".join(frame_record(noise[:n]) for n in sizes))
-    with (tmp_path / "s").open("rb") as file:
-        sound = [
-            length
-            for offset, length, checksum in walk(file.fileno(), size)
-            if read_sound(memoryview(bytearray(length + 16)), file.fileno(), offset, checksum)
-        ]
-    assert sound == sizes
+def test_an_edited_shard_gives_only_records_that_were_written(tmp_path_factory, images, edits):
+    folder = tmp_path_factory.mktemp("edited")
+    records = b"".join(frame_record(encode_example({"image": image})) for image in images)
+    (folder / "s").write_bytes(edited(records, edits))
+    context = SourceContext(Roots([folder]), folder, folder / "cache", keep_damaged=True)
+    try:
+        source = open_tfrecord(TFRecord("s"), context)
+    except SourceError:
+        assert edits or not images
+        return
+    rows = source.read(np.arange(source.count), ["image"])
+    found = [image for row, image in enumerate(rows.columns["image"]) if row not in rows.errors]
+    assert set(found) <= set(images)
+    assert edits or found == images
 
 
 def test_unpacked_lists_and_keys_in_any_script_are_read():

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from feedline_loader.sources.tfrecord.schema import SequenceExample
-from feedline_loader.sources.tfrecord.shortcuts import plain_values
+
+try:
+    from feedline_loader.sources.tfrecord._example import plain_values
+except ImportError:  # Installed without a compiler: the same values, more slowly.
+
+    def plain_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None:
+        return None
+
 
 _DTYPES = {"float_list": "<f4", "int64_list": "=i8"}
 

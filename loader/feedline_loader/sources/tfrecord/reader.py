@@ -10,10 +10,9 @@ from crc32c import crc32c
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.buffers import borrow
-from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, header_for, mask
+from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, mask
 from feedline_loader.sources.tfrecord.index import Index
 from feedline_loader.sources.tfrecord.shards import stamp_of, unreadable
-from feedline_loader.sources.tfrecord.shortcuts import read_sound
 from feedline_protocol.errors import LimitError, SourceError
 from feedline_protocol.keyed import Ids
 
@@ -60,14 +59,10 @@ class Reader:
             if number != file_number:
                 file, file_number = self._files.get(number) or self._open(number), number
             start, end = end, end + length + OVERHEAD
-            record = buffer[start:end]
-            if read_sound(record, file.handle, offset, checksum) or not (
-                fault := _read(record, file.handle, offset, checksum)
-            ):
-                yield record[_PAYLOAD]
-            else:
+            outcome = _read(buffer[start:end], file.handle, offset, checksum)
+            if isinstance(outcome, str):
                 self._refuse_if_changed(number)
-                yield fault
+            yield outcome
 
     def close(self) -> None:
         self._files.clear()
@@ -111,21 +106,20 @@ class Reader:
         )
 
 
-def _read(record: memoryview, handle: int, offset: int, checksum: int) -> str | None:
-    """Fill `record`, and say what is wrong with it, if anything."""
-    done = 0
-    while done < len(record):
-        try:
-            more = os.preadv(handle, (record[done:],), offset + done)
-        except OSError as error:
-            return f"the record cannot be read ({error.strerror})"
-        if not more:
-            return "the record is cut short"
-        done += more
-    if record[: HEADER.size] != header_for(len(record) - OVERHEAD):
+def _read(record: memoryview, handle: int, offset: int, checksum: int) -> memoryview | str:
+    """Fill `record`, and give its payload or what is wrong with it."""
+    try:
+        done = os.preadv(handle, (record,), offset)
+        while done < len(record):
+            if not (more := os.preadv(handle, (record[done:],), offset + done)):
+                return "the record is cut short"
+            done += more
+    except OSError as error:
+        return f"the record cannot be read ({error.strerror})"
+    if HEADER.unpack_from(record) != (done - OVERHEAD, mask(crc32c(record[:8]))):
         return "the checksum of the record's length is wrong"
-    (stored,) = FOOTER.unpack(record[-FOOTER.size :])
+    payload = record[_PAYLOAD]
     # The index's checksum must match too, so that no other record can pass for this one.
-    if not stored == checksum == mask(crc32c(record[_PAYLOAD])):
+    if not FOOTER.unpack_from(record, _PAYLOAD.stop)[0] == checksum == mask(crc32c(payload)):
         return "the checksum of the record's data is wrong"
-    return None
+    return payload

@@ -39,7 +39,7 @@ class TFRecordSource(Source):
         self._reader = Reader(index, context)
         self.count = len(index.lengths)
         self.classes = spec.classes
-        self.num_classes: int | None = len(spec.classes) if spec.classes else None
+        self.num_classes = len(spec.classes) if spec.classes else None
         self.listing_digest = index.listing_digest()
         self.content_digest = index.content_digest()
         self.warnings = self._damage(context.keep_damaged)

@@ -3,8 +3,10 @@
  * Only the plain layout that TensorFlow writes is understood. Any other payload, valid or not,
  * is declined, so protobuf alone decides what is an error.
  */
-#include "example.h"
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -165,7 +167,7 @@ static PyObject *values_of(PyObject *payload, PyObject *keys, Wanted *wanted) {
     return values;
 }
 
-PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *payload, *keys;
     if (!PyArg_ParseTuple(args, "O!O!", &PyMemoryView_Type, &payload, &PyTuple_Type, &keys))
         return NULL;
@@ -176,12 +178,20 @@ PyObject *plain_values(PyObject *Py_UNUSED(module), PyObject *args) {
     return values;
 }
 
-bool prepare_arrays(void) {
+static PyMethodDef methods[] = {
+    {"plain_values", plain_values, METH_VARARGS, "A value for each key, or None to decline."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_example", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__example(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
-    if (!numpy) return false;
+    if (!numpy) return NULL;
     bool found = (from_buffer = PyObject_GetAttrString(numpy, "frombuffer")) &&
                  (float32 = PyObject_CallMethod(numpy, "dtype", "s", "<f4")) &&
                  (int64 = PyObject_CallMethod(numpy, "dtype", "s", "=i8"));
     Py_DECREF(numpy);
-    return found;
+    return found ? PyModule_Create(&definition) : NULL;
 }
