@@ -43,15 +43,20 @@ def _kind(path: Path, may_be_glob: bool, roots: Roots) -> type[Folder | ListFile
 
 
 def _holds_shards(folder: Path, roots: Roots) -> bool:
-    others = [
-        name
-        for name in roots.listdir(folder).files
-        if not (is_image_name(name) or is_clutter(name))
-    ]
-    for name in sorted(others)[:_FILES_PROBED]:
-        try:
-            if looks_like_tfrecord(folder / name, roots):
-                return True
-        except OSError:
-            continue  # A broken link or a private note beside class folders does no harm.
-    return False
+    listing = roots.listdir(folder)
+    files = [name for name in listing.files if not is_clutter(name)]
+    others = sorted(name for name in files if not is_image_name(name))
+    probed = others[:_FILES_PROBED]
+    shard = next((name for name in probed if looks_like_tfrecord(folder / name, roots)), None)
+    if shard is None:
+        return False
+    subfolders = sorted(name for name in listing.folders if not is_clutter(name))
+    if len(files) > 2 * len(others) or any(
+        any(map(is_image_name, roots.listdir(folder / name).files))
+        for name in subfolders[:_FILES_PROBED]
+    ):
+        raise SourceError(
+            f"{str(folder)!r} holds both images and TFRecord shards, such as {shard!r}. Say which "
+            "you want with Folder(...) or TFRecord(...), or give a pattern for the shards"
+        )
+    return True

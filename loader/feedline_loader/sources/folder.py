@@ -10,7 +10,7 @@ from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.file_index import FileIndex, NameBuffer
 from feedline_loader.sources.file_names import as_text, is_clutter, is_image_name
 from feedline_loader.sources.files import FileSource, cached_index
-from feedline_loader.sources.labels import Labels, number_names, order_warnings
+from feedline_loader.sources.labels import Labels, name_warnings, number_names
 from feedline_loader.sources.stamps import Stamp, stamp_before_reading
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Folder
@@ -55,7 +55,7 @@ class _Scan:
         values, classes = number_names(filled, codes, given or tuple(sizes), lambda _: self._title)
         warnings = self._left_out_warnings(loose)
         if given is None:
-            warnings += order_warnings(classes) + self._class_warnings(sizes)
+            warnings += name_warnings(classes) + self._class_warnings(sizes)
         return FileIndex.build(self._names, Labels(values), classes, warnings, self._stamps)
 
     def _flat_index(self, images: list[str], classes: tuple[str, ...] | None) -> FileIndex:

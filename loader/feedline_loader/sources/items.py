@@ -5,7 +5,7 @@ import numpy as np
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.file_index import FileIndex, NameBuffer
 from feedline_loader.sources.files import FileSource
-from feedline_loader.sources.labels import Labels, check_numbers, number_names, order_warnings
+from feedline_loader.sources.labels import Labels, check_numbers, name_warnings, number_names
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Items
 
@@ -14,7 +14,7 @@ def open_items(spec: Items, context: SourceContext) -> FileSource:
     names = NameBuffer()
     names.extend(spec.paths)
     labels, classes = _labels(spec)
-    warnings = order_warnings(classes) if classes and not spec.classes else []
+    warnings = name_warnings(classes) if classes and not spec.classes else []
     index = FileIndex.build(names, labels, classes, warnings, {})
     folder = context.roots.resolve(context.base / (spec.root or ""))
     source = FileSource("Items", folder, index, context)

@@ -1,6 +1,7 @@
 """The labels of a data set of files: one a sample, several, or a varying number."""
 
 import reprlib
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +42,13 @@ def number_names(
 ) -> tuple[Ids, tuple[str, ...]]:
     """Labels and their classes, from the distinct names and each label's position among them."""
     classes = classes or tuple(sorted(found))
-    number = {name: label for label, name in enumerate(classes)}
-    values = np.array([number.get(name, -1) for name in found], np.int64)[codes]
+    # macOS writes accents apart from their letters, and a keyboard does not.
+    number = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
+    number |= {name: label for label, name in enumerate(classes)}
+    numbers = [
+        number.get(name, number.get(unicodedata.normalize("NFC", name), -1)) for name in found
+    ]
+    values = np.array(numbers, np.int64)[codes]
     if (values < 0).any():
         first = int(np.argmin(values))
         raise SourceError(
@@ -65,11 +71,20 @@ def check_numbers(values: NDArray[Any], classes: tuple[str, ...] | None, place: 
         )
 
 
-def order_warnings(classes: Sequence[str]) -> list[str]:
-    """For classes that were sorted as text, though they are numbers."""
-    if not all(name.isdecimal() for name in classes) or sorted(classes, key=int) == list(classes):
-        return []
-    return [
-        f"The class names are numbers but are sorted as text, {reprlib.repr(list(classes))}, so "
-        "labels do not follow them. Pass classes= in the order that you want"
-    ]
+def name_warnings(classes: Sequence[str]) -> list[str]:
+    """For class names that were found in the data and sorted as text."""
+    warnings = []
+    if all(name.isdecimal() for name in classes) and sorted(classes, key=int) != list(classes):
+        warnings.append(
+            f"The class names are numbers but are sorted as text, {reprlib.repr(list(classes))}, "
+            "so labels do not follow them. Pass classes= in the order that you want"
+        )
+    seen: dict[str, str] = {}
+    for name in classes:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" ."), name)
+        if twin != name:
+            warnings.append(
+                f"{twin!r} and {name!r} are two classes. If they are meant as one, spell them alike"
+            )
+            break
+    return warnings

@@ -1,6 +1,8 @@
 """Turns the labels of a list, which are text, into integers, floats or numbered names."""
 
+import itertools
 import re
+import unicodedata
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_loader.sources.file_names import is_image_name
-from feedline_loader.sources.labels import Labels, check_numbers, number_names, order_warnings
+from feedline_loader.sources.labels import Labels, check_numbers, name_warnings, number_names
+from feedline_loader.sources.list_layout import Layout
 from feedline_loader.sources.list_records import is_number
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids
@@ -17,15 +20,17 @@ from feedline_protocol.sources import ListFile
 
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _SEVERAL_NUMBERS = re.compile(r"[-+]?[\d.]+(?:([\s,;|'])\s*[-+]?[\d.]+)+")
+_GROUPED_INTEGER = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)")
 _EXACT_IN_FLOAT = 2**53
 
 
 class LabelTexts:
     """Collects labels a batch at a time. Their type is known only once all are in."""
 
-    def __init__(self, spec: ListFile, title: str) -> None:
+    def __init__(self, spec: ListFile, layout: Layout, title: str) -> None:
         self.warnings: list[str] = []
         self._spec = spec
+        self._layout = layout
         self._title = title
         self._batches: list[str] = []
         self._counts = array("i")
@@ -34,11 +39,11 @@ class LabelTexts:
     def extend(self, texts: list[str], counts: list[int], lines: list[int]) -> None:
         """The labels of some samples in a row, how many each has, and its line."""
         if texts:
-            self._batches.append("\0".join(texts))
+            self._batches.append(unicodedata.normalize("NFC", "\0".join(texts)))
         self._counts.extend(counts)
         self._lines.extend(lines)
 
-    def finish(self, split_at_spaces: bool) -> tuple[Labels | None, tuple[str, ...] | None]:
+    def finish(self) -> tuple[Labels | None, tuple[str, ...] | None]:
         spec, classes = self._spec, self._spec.classes
         if not self._batches:
             return None, classes
@@ -56,18 +61,13 @@ class LabelTexts:
         )
         if not as_names:
             self._check_names(list(found), codes, counts.max() > 1)
-            if split_at_spaces and counts.max() > 1 and not spec.label_separator:
-                raise SourceError(
-                    f"{self._line(int(np.argmax(counts > 1)))}: the words after the path may be "
-                    "one name or several. Pass label_type='name' for one, or label_separator=' '"
-                )
+            self._check_several_names(codes, counts)
         values, classes = number_names(list(found), codes, classes, self._place)
-        self.warnings += [] if spec.classes else order_warnings(classes)
+        self.warnings += [] if spec.classes else name_warnings(classes)
         return Labels.grouped(values, counts), classes
 
     def _texts(self) -> Iterator[str]:
-        for batch in self._batches:
-            yield from batch.split("\0")
+        return itertools.chain.from_iterable(batch.split("\0") for batch in self._batches)
 
     def _line(self, row: int) -> str:
         return f"{self._title}, line {self._lines[row]}"
@@ -102,12 +102,14 @@ class LabelTexts:
         wanted = self._spec.label_type
         if wanted != "float" and (integers := self._parse(int, np.int64)) is not None:
             return integers
-        parse = _decimal if wanted == "float" else float
-        floats = self._parse(parse, np.float64)
+        if wanted != "float" and self._layout.rule.delimiter == ";":
+            self._check_thousands()
+        written = _with_decimal_point if wanted == "float" else str
+        floats = self._parse(lambda text: float(written(text)), np.float64)
         if floats is None:
             if wanted is None:
                 return None
-            wrong = np.array([not _parses(parse, text) for text in self._texts()])
+            wrong = np.array([not is_number(written(text)) for text in self._texts()])
         elif wanted == "float":
             return floats.astype(np.float32)
         else:
@@ -125,6 +127,32 @@ class LabelTexts:
             "Correct it, or pass label_type= ('int', 'float' or 'name')"
         )
 
+    def _check_thousands(self) -> None:
+        """Where semicolons part columns, 1.200 among small integers is often twelve hundred."""
+        if all(map(_GROUPED_INTEGER.fullmatch, self._texts())):
+            position, text = next(each for each in enumerate(self._texts()) if "." in each[1])
+            raise SourceError(
+                f"{self._place(position)}: the point in {text!r} may mark thousands. If so, take "
+                "it out; if not, pass label_type='float'"
+            )
+
+    def _check_several_names(self, codes: Ids, counts: NDArray[np.int32]) -> None:
+        if counts.max() == 1 or self._spec.label_separator or self._spec.label_column is not None:
+            return
+        line = self._line(int(np.argmax(counts > 1)))
+        if self._layout.rule.delimiter == " ":
+            raise SourceError(
+                f"{line}: the words after the path may be one name or several. Pass "
+                "label_type='name' for one, or label_separator=' ' for several"
+            )
+        if self._layout.header is None and counts.min() == counts.max():
+            columns = codes.reshape(len(counts), -1)
+            if not np.isin(columns[:, 0], columns[:, 1:]).any():
+                raise SourceError(
+                    f"{line}: it is not clear which columns are labels. Pass label_column= with "
+                    "a position from 0, or a tuple for several"
+                )
+
     def _check_names(self, found: list[str], codes: Ids, several: bool) -> None:
         """Refuse what would pass for class names, but is more likely something else."""
 
@@ -141,7 +169,8 @@ class LabelTexts:
         if all(map(_SEVERAL_NUMBERS.fullmatch, words)):
             mark = next(mark for mark in words[0] if mark not in "+-.0123456789")
             decimal = ", or label_type='float' for a decimal comma" if mark == "," else ""
-            problem = f"is ambiguous. Pass label_separator={mark!r} for several labels{decimal}"
+            problem = f"is ambiguous. Take out thousands marks, or pass label_separator={mark!r} "
+            problem += f"for several labels{decimal}"
             raise refusal(words[0], problem)
         numeric = np.array([is_number(name) for name in found])
         gaps = numeric.any() and all(word.lower() in _NO_VALUE for word in words)
@@ -150,9 +179,5 @@ class LabelTexts:
             raise refusal(words[0], f"is not a number, as others are. {cure}")
 
 
-def _decimal(text: str) -> float:
-    return float(text.replace(",", "."))
-
-
-def _parses(parse: Callable[[str], float], text: str) -> bool:
-    return is_number(text.replace(",", ".") if parse is _decimal else text)
+def _with_decimal_point(text: str) -> str:
+    return text.replace(",", ".")

@@ -14,7 +14,7 @@ from feedline_protocol.sources import ListFile
 _PATH_HEADING = re.compile(r"(image|img|file|photo)?s?_?(path|name|file|id)?s?")
 _LABEL_HEADING = re.compile(r"(label|class|target|category|y)(e?s)?_?(id|idx|index|name|\d+)?")
 _INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed:_0|(image|img)_?id")
-_PATH_LIKE = re.compile(r"[^ ]*(/[^ ]+|\.[A-Za-z]\w{1,4})")
+_PATH_LIKE = re.compile(r"[^ ]*[/\\][^ ]+|.*\.[A-Za-z]\w{1,4}")
 
 Row = tuple[int, list[str]]
 
@@ -28,6 +28,14 @@ class Layout:
     """The usual number of cells."""
     labels: tuple[int, ...] | slice
     """With a slice, lines may differ in their number of labels."""
+    has_suffixes: bool
+    """Whether the paths usually end in an image extension."""
+
+    def is_stray_text(self, path: str) -> bool:
+        """Such as a total or a note beneath the samples."""
+        if not self.has_suffixes or is_image_name(path) or _PATH_LIKE.fullmatch(path):
+            return False
+        return not self.rule.exists(path)
 
 
 def find_layout(
@@ -64,9 +72,10 @@ def find_layout(
         labels = _labels_by_heading(header, samples, rule, place)
     else:
         labels = _labels_by_position(samples, rule, width, place)
-    # A line that was dropped for its quotes is an error to report, unless it is above a header.
+    # Not the first sample's own line: one that was passed over for its quotes must be reported.
     first_line = rows[start - 1][0] + 1 if start else spec.skip_lines + 1
-    return Layout(rule, first_line, header, width, labels)
+    has_suffixes = sum(is_image_name(rule.path(cells)) for cells in samples) >= len(samples) / 2
+    return Layout(rule, first_line, header, width, labels, has_suffixes)
 
 
 def _first_sample(rows: list[Row], rule: PathRule, spec: ListFile, title: str) -> int:
@@ -124,7 +133,7 @@ def _labels_by_heading(
     if not chosen and path == 0 and len(header) == 2:
         chosen = [1]  # After the path, an "id" is that of a class or a person.
     if chosen == [len(header) - 1] == [path + 1] and (
-        rule.delimiter == " " or headings[path + 1].endswith("s")
+        rule.delimiter == " " or headings[path + 1] in ("labels", "classes", "targets", "tags")
     ):
         return slice(path + 1, None)
     values = {cells[at] for cells in samples for at in chosen if at < len(cells)}

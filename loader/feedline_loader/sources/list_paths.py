@@ -1,6 +1,5 @@
 """Finds the path on the lines of a list, though it may hold the delimiter itself."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,8 +48,6 @@ class PathRule:
         end = next((end for end in ends if is_image_name(cells[end - 1])), None)
         if end is None:
             end = next((end for end in ends[:_COLUMNS_TRIED] if self.exists(joined(end))), ends[0])
-        elif self.exists(cells[start]):
-            end = ends[0]
         return [*cells[:start], joined(end).strip(), *cells[end:]]
 
     def path(self, cells: list[str]) -> str:
@@ -61,6 +58,8 @@ class PathRule:
         text = record[1].lstrip()
         if not text.startswith("#") or self.exists(self.path(cells)):
             return False
+        if cells[:1] == ["#"] and len(cells) > 1 and self.delimiter != " ":
+            return False  # The heading of a column of row numbers.
         return text[1:2].isspace() or not is_image_name(self.path(cells))
 
     def names_a_file(self, cells: list[str]) -> bool:
@@ -71,14 +70,16 @@ class PathRule:
 def split_head(head: Sequence[Line], delimiter: str) -> list[Record]:
     """The records that are not blank. A title need not follow the rules for quotes."""
     records: list[Record] = []
-    lines = iter(head)
-    for _ in head:
-        with contextlib.suppress(SourceError):
-            for record in split_lines(lines, delimiter, ""):
-                if any(cell.strip() for cell in record[2]):
-                    records.append(record)
+    while head:
+        read = 0
+        try:
+            for record in split_lines(head, delimiter, ""):
+                read = record[0] + sum(cell.count("\n") for cell in record[2])
+                records.append(record)
             break
-    return records
+        except SourceError:
+            head = [line for line in head if line[0] > read][1:]
+    return [record for record in records if any(cell.strip() for cell in record[2])]
 
 
 def find_path_rule(head: Sequence[Line], spec: ListFile, exists: Callable[[str], bool]) -> PathRule:
