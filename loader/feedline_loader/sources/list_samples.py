@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from feedline_loader.sources.file_names import is_image_name
+from feedline_loader.sources.file_names import IMAGE_SUFFIXES
 from feedline_loader.sources.list_layout import Layout
 from feedline_loader.sources.list_records import Line, split_lines
 from feedline_protocol.errors import SourceError
@@ -70,9 +70,7 @@ def _add_regular(run: list[Line], layout: Layout, spec: ListFile, samples: Sampl
     if not (all(paths) and all(labels)):
         return False
     if layout.has_suffixes:
-        if not all(
-            map(is_image_name, {path[-4:] if path[-4:-3] == "." else path[-5:] for path in paths})
-        ):
+        if not all(map(str.endswith, map(str.lower, paths), itertools.repeat(IMAGE_SUFFIXES))):
             return False
     elif layout.header and layout.rule.path(layout.header) in paths:
         return False
