@@ -1,0 +1,44 @@
+"""Feedline's client. It imports neither DALI nor a framework."""
+
+from feedline import ops, presets, sources
+from feedline._batch import Batch
+from feedline._loader import Loader
+from feedline_protocol.errors import (
+    AccessError,
+    BatchError,
+    FeedlineError,
+    FeedlineWarning,
+    LimitError,
+    MissingExtraError,
+    ProtocolError,
+    RecipeError,
+    SampleError,
+    ServerError,
+    ServerUnavailableError,
+    SourceError,
+    StateError,
+)
+from feedline_protocol.recipe import Field, Recipe
+
+__all__ = [
+    "AccessError",
+    "Batch",
+    "BatchError",
+    "FeedlineError",
+    "FeedlineWarning",
+    "Field",
+    "LimitError",
+    "Loader",
+    "MissingExtraError",
+    "ProtocolError",
+    "Recipe",
+    "RecipeError",
+    "SampleError",
+    "ServerError",
+    "ServerUnavailableError",
+    "SourceError",
+    "StateError",
+    "ops",
+    "presets",
+    "sources",
+]

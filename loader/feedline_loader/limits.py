@@ -2,9 +2,18 @@
 
 from dataclasses import dataclass
 
+from feedline_protocol.errors import LimitError
+
 
 @dataclass(frozen=True)
 class DataLimits:
     max_pixels: int = 250_000_000
     max_record_bytes: int = 1 << 30
     max_batch_bytes: int = 8 << 30
+
+    def check_batch(self, rows: int, size: int) -> None:
+        if size > self.max_batch_bytes:
+            raise LimitError(
+                f"{rows} samples would take {size:,} bytes, and the server's --max-batch-bytes "
+                f"is {self.max_batch_bytes:,}. Use smaller batches, or raise the limit."
+            )

@@ -56,4 +56,4 @@ def _feistel(values: Words, bits: int, round_keys: Words) -> Words:
     for round_key in round_keys[:, None]:
         left, right = right, (left + mix(round_key, right)) & np.uint64(2**left_bits - 1)
         left_bits, right_bits = right_bits, left_bits
-    return (left << np.uint64(right_bits)) | right
+    return np.asarray((left << np.uint64(right_bits)) | right)

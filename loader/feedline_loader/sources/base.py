@@ -42,6 +42,7 @@ class Source(ABC):
 
     count: int
     classes: tuple[str, ...] | None
+    num_classes: int | None
     listing_digest: str
     """Of the samples' names, order and labels. The same wherever the data is moved."""
     content_digest: str

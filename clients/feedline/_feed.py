@@ -1,0 +1,113 @@
+"""A loader's live half: its connection, its order and its prefetching. It is never pickled."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from feedline._prefetch import Prefetch, Request
+from feedline._progress import Progress
+from feedline._schedule import Place, Schedule, Step
+from feedline._shaping import NOTHING
+from feedline._tally import Tally
+from feedline._transport.connection import Connection
+from feedline._transport.unpacking import Answer
+from feedline_protocol.errors import ServerError
+
+Shape = Callable[[Step, Answer], Any]
+
+
+class Feed:
+    def __init__(
+        self,
+        connection: Connection,
+        schedule: Schedule,
+        shape: Shape,
+        *,
+        shape_ahead: bool,
+        num_samples: int,
+        repeat: int | None,
+        prefetch: int | None,
+    ) -> None:
+        self.schedule = schedule
+        self._connection = connection
+        self._shape = shape
+        self._ahead = ThreadPoolExecutor(1, "feedline-ahead") if shape_ahead else None
+        self._num_samples = num_samples
+        self._repeat = repeat
+        self._prefetch = prefetch
+        self._parked: Prefetch | None = None
+        self._process = os.getpid()
+
+    def one_pass(
+        self, progress: Progress, tally: Tally, hand_over: Callable[[Any], Any]
+    ) -> Iterator[Any]:
+        start, ticket = progress.begin_pass()
+        if self.schedule.steps_from(start) == 0:
+            return
+        window = self._window_at(start)
+        ended = False
+        try:
+            while not ended:
+                try:
+                    request = window.take()
+                except StopIteration:
+                    return
+                after = request.step.after
+                result = [hand_over(self._finish(request, tally))]
+                del request
+                progress.advance(ticket, after)
+                if ended := after.ends_pass(self._repeat):
+                    # Now, since a trainer that knows the length never asks for one more.
+                    self._park(window, Place.start_of(after.epoch + 1))
+                if result[0] is not NOTHING:
+                    # Popped, so that this frame does not keep the batch's memory from reuse.
+                    yield result.pop()
+        except (ServerError, KeyboardInterrupt):
+            progress.interrupt(ticket)
+            raise
+        finally:
+            if not ended and os.getpid() == self._process:
+                window.cancel()
+
+    def close(self) -> None:
+        self._parked = None
+        if self._ahead is not None:
+            self._ahead.shutdown(wait=False, cancel_futures=True)
+
+    def _finish(self, request: Request, tally: Tally) -> Any:
+        began = time.perf_counter()
+        answer = self._connection.wait(request.answer)
+        tally.record(request.step, answer, time.perf_counter() - began, self._num_samples)
+        return request.shaped.result() if request.shaped else self._shape(request.step, answer)
+
+    def _window_at(self, start: Place) -> Prefetch:
+        parked, self._parked = self._parked, None
+        if parked is not None:
+            if parked.start == start:
+                return parked
+            parked.cancel()
+        return Prefetch(start, self._steps_from(start), self._request, self._depth)
+
+    def _park(self, window: Prefetch, start: Place) -> None:
+        if self._parked is not None:
+            self._parked.cancel()
+        window.start = start
+        self._parked = window if self.schedule.looks_ahead else None
+
+    def _steps_from(self, start: Place) -> Iterator[Step]:
+        yield from self.schedule.steps(start)
+        while self.schedule.looks_ahead:
+            start = Place.start_of(start.stop_epoch(self._repeat))
+            yield from self.schedule.steps(start)
+
+    def _request(self, step: Step) -> Request:
+        answer = self._connection.fetch(step.rows)
+        shaped: Future[Any] | None = None
+        if self._ahead is not None:
+            shaped = self._ahead.submit(lambda: self._shape(step, answer.result()))
+        return Request(step, answer, shaped)
+
+    def _depth(self) -> int:
+        return self._connection.window() if self._prefetch is None else self._prefetch

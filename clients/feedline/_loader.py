@@ -1,0 +1,300 @@
+"""The loader that every framework's adapter is built on."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline._feed import Feed
+from feedline._order import Order
+from feedline._progress import Progress
+from feedline._ranks import Ranks, find_ranks, torch_ranks
+from feedline._sampler import SamplerSchedule
+from feedline._schedule import RecipeSchedule, Schedule, Step, rows_of
+from feedline._shaping import Output, Shaper
+from feedline._state import Identity, read_state, write_state
+from feedline._tally import Tally, warn
+from feedline._transport.connection import Connection
+from feedline._transport.target import Target
+from feedline_protocol.errors import RecipeError, StateError
+from feedline_protocol.framing import text_of
+from feedline_protocol.messages import DatasetInfo, FieldSpec
+from feedline_protocol.recipe import Recipe
+
+Self = TypeVar("Self", bound="Loader")
+
+
+class Loader:
+    """Batches of NumPy arrays. Every `for` over it is one whole, new epoch.
+
+    Args:
+        server: An address or a list of them. By default FEEDLINE_SERVER, or else a private server.
+        rank, world_size: By default found at first use, from the framework or the launcher.
+        start_epoch: The first epoch.
+        repeat: How many epochs one `for` joins; None is for ever.
+        output: Field names in the shape to deliver, such as `("image", "label")`.
+        collate_fn: Takes the list of samples, and its result is the batch.
+        batch_sampler: This rank's batches as lists of ids, in place of the recipe's order.
+        timeout: Seconds to wait with no server answering.
+        server_options: The private server's settings, named as `feedline serve`'s flags are.
+        prefetch: Batches to ask for ahead; by default what keeps the servers busy.
+        shared_memory: False makes batches travel as ZeroMQ frames even on one host.
+        keep_shapes: Mask skipped samples, and do not take their rows out.
+    """
+
+    _connection: Connection | None
+    _feed: Feed | None
+    _closer: Callable[[], object] | None
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        server: str | Sequence[str] | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        start_epoch: int = 0,
+        repeat: int | None = 1,
+        output: Output | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        timeout: float = 60.0,
+        server_options: Mapping[str, Any] | None = None,
+        prefetch: int | None = None,
+        shared_memory: bool = True,
+        keep_shapes: bool = False,
+    ) -> None:
+        if not isinstance(recipe, Recipe):
+            raise RecipeError(
+                f"A Loader takes a Recipe, but got a {type(recipe).__name__}. "
+                "Make one with, say, presets.imagenet_train(path, batch_size=64)."
+            )
+        for name, value, least in (("repeat", repeat, 1), ("prefetch", prefetch, 0)):
+            if value is not None and value < least:
+                raise RecipeError(f"{name} must be None or at least {least}, but is {value}.")
+        self.recipe = recipe
+        self.repeat = repeat
+        self.output = output
+        self.collate_fn = collate_fn
+        self._target = Target.of(server, server_options, timeout, shared_memory)
+        self._given_ranks = (rank, world_size)
+        self._ranks: Ranks | None = None
+        self._user_sampler = batch_sampler
+        self._prefetch = prefetch
+        self._keep_shapes = keep_shapes
+        self._progress = Progress(start_epoch, repeat)
+        self._tally = Tally(recipe)
+        self._data: DatasetInfo | None = None
+        self._forget_connection()
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so the epoch is bound at the first next(): set_epoch may follow iter().
+        yield from self._started().one_pass(self._progress, self._tally, self._hand_over)
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in one epoch."""
+        return self._started().schedule.steps_per_epoch()
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def upcoming_steps(self) -> int | None:
+        """The batches that the next `for` gives, or None if endless or unknown."""
+        return self._started().schedule.steps_from(self._progress.upcoming())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next `for` starts in."""
+        return self._progress.epoch
+
+    @property
+    def steps(self) -> int:
+        """The batches handed over since the loader was made or its state was loaded."""
+        return self._progress.steps
+
+    @property
+    def rank(self) -> int:
+        return self._checked_ranks().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._checked_ranks().world_size
+
+    @property
+    def num_samples(self) -> int:
+        """In an epoch, over all ranks."""
+        return self._order().count
+
+    @property
+    def rank_samples(self) -> int:
+        """The rows that this rank gets in an epoch."""
+        return self._started().schedule.rows_per_epoch()
+
+    @property
+    def classes(self) -> list[str] | None:
+        names = self._dataset().classes
+        return None if names is None else [text_of(name) for name in names]
+
+    @property
+    def num_classes(self) -> int | None:
+        return self._dataset().num_classes
+
+    @property
+    def fields(self) -> dict[str, FieldSpec]:
+        """The type and the shape of one sample in each field."""
+        return {spec.name: spec for spec in self._dataset().fields}
+
+    def set_epoch(self, epoch: int) -> None:
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """The place after the batches handed over, or after the first `steps` of them."""
+        place = self._progress.place if steps is None else self._progress.place_after(steps)
+        return write_state(place, self._identity())
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """With `strict=False`, a state of other data or another recipe is taken too."""
+        self._progress.restore(read_state(state, self._identity(), strict))
+
+    def rewind(self, steps: int) -> None:
+        """Take back all but the first `steps` batches, so that the next `for` gives them again."""
+        self._progress.rewind(steps)
+
+    def sample(self, index: int) -> Any:
+        """One sample, counted in the source's order. It does not move the loader on."""
+        order, connection = self._order(), self._connected()
+        position = np.array([range(order.count)[index]])
+        rows = rows_of(self.epoch, position, order.selection.in_order(position))
+        answer = connection.wait(connection.fetch(rows))
+        step = Step(rows, np.ones(1, bool), self._progress.place)
+        return self._shaper(self.recipe.replace(on_error="replace"), True, None).shape(step, answer)
+
+    def stats(self) -> dict[str, Any]:
+        return self._tally.report()
+
+    def close(self) -> None:
+        """Let go of the servers. Batches stay valid, and using the loader again reconnects."""
+        with self._starting:
+            if self._feed is not None and self._process == os.getpid():
+                self._feed.close()
+            if self._closer is not None:
+                self._closer()
+            self._connection = self._feed = self._closer = None
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned rank gets, finds its own rank and makes its own connection."""
+        live = ("_connection", "_feed", "_closer", "_starting", "_ranks")
+        return {**self.__dict__, **dict.fromkeys(live)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget_connection()
+
+    # What an adapter overrides.
+
+    def _framework_ranks(self) -> Ranks | None:
+        return torch_ranks()
+
+    def _converter(self) -> Callable[[Any], Any]:
+        """A function from a NumPy array to a tensor. It must not refer to the loader."""
+        return lambda array: array
+
+    def _stager(self) -> Callable[[Any], Any] | None:
+        """Slow work on each batch, for a thread that runs ahead. Nor may this refer to it."""
+        return None
+
+    def _hand_over(self, batch: Any) -> Any:
+        """The last touch, on the trainer's thread."""
+        return batch
+
+    def _forget_connection(self) -> None:
+        self._process = os.getpid()
+        self._starting = threading.RLock()
+        self._connection = self._feed = self._closer = None
+
+    def _checked_ranks(self) -> Ranks:
+        self._notice_fork()
+        found = find_ranks(*self._given_ranks, self._framework_ranks())
+        if self._ranks not in (None, found):
+            raise StateError(
+                f"This loader was first used as {self._ranks}, and now finds {found}. Start the "
+                "process group before iterating or calling len(), or pass rank= and world_size=."
+            )
+        self._ranks = found
+        return found
+
+    def _notice_fork(self) -> None:
+        if self._process != os.getpid():
+            self._ranks = None
+            self._forget_connection()
+
+    def _connected(self) -> Connection:
+        self._notice_fork()
+        with self._starting:
+            if self._connection is None:
+                ranks = find_ranks(*self._given_ranks, self._framework_ranks())
+                connection = Connection(self._target, self.recipe, ranks, self._data)
+                closer = weakref.finalize(self, connection.close)
+                try:
+                    data = connection.dataset()
+                except BaseException:
+                    closer()
+                    raise
+                self._connection, self._closer, self._data = connection, closer, data
+                for message in data.warnings:
+                    warn(message)
+            return self._connection
+
+    def _dataset(self) -> DatasetInfo:
+        if self._data is None:
+            self._connected()
+        assert self._data is not None
+        return self._data
+
+    def _order(self) -> Order:
+        return Order(self.recipe, self._dataset().source_count)
+
+    def _identity(self) -> Identity:
+        sampler = "" if self._user_sampler is None else "a batch_sampler"
+        return Identity.of(self.recipe, self._dataset(), sampler)
+
+    def _shaper(
+        self, recipe: Recipe, unbatched: bool, collate_fn: Callable[[Any], Any] | None
+    ) -> Shaper:
+        return Shaper(
+            recipe, self.fields, unbatched, self._keep_shapes, self.output, collate_fn,
+            self._converter(),
+        )  # fmt: skip
+
+    def _schedule(self, order: Order, ranks: Ranks) -> Schedule:
+        if self._user_sampler is None:
+            return RecipeSchedule(self.recipe, order, ranks, self.repeat)
+        return SamplerSchedule(self._user_sampler, order, ranks, self.repeat)
+
+    def _started(self) -> Feed:
+        ranks = self._checked_ranks()
+        with self._starting:
+            if self._feed is None:
+                connection, order, stage = self._connected(), self._order(), self._stager()
+                unbatched = self.recipe.batch_size is None and self._user_sampler is None
+                shape = self._shaper(self.recipe, unbatched, self.collate_fn).shape
+                self._feed = Feed(
+                    connection,
+                    self._schedule(order, ranks),
+                    shape if stage is None else lambda step, answer: stage(shape(step, answer)),
+                    shape_ahead=bool(stage or self.collate_fn),
+                    num_samples=order.count,
+                    repeat=self.repeat,
+                    prefetch=self._prefetch,
+                )
+            return self._feed

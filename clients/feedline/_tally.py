@@ -1,0 +1,72 @@
+"""What a loader has delivered, and whether too much of it was bad."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from feedline._schedule import Step
+from feedline._transport.unpacking import Answer
+from feedline_protocol.errors import FeedlineWarning, SampleError
+from feedline_protocol.framing import text_of
+from feedline_protocol.recipe import Recipe
+
+_LEAST_BUDGET = 10
+_DEFAULT_SHARE = 0.01
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, FeedlineWarning, stacklevel=2)
+
+
+class Tally:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._counts: Counter[str] = Counter()
+        self._seconds: Counter[str] = Counter()
+        self._servers: Counter[str] = Counter()
+        self._transports: Counter[str] = Counter()
+        self._engine: str | None = None
+        self._bad_epoch = -1
+        self._bad_ids: set[int] = set()
+
+    def record(self, step: Step, answer: Answer, waited: float, num_samples: int) -> None:
+        for message in answer.warnings:
+            warn(message)
+        real_bad = [sample for sample in answer.bad if step.real[sample.row]]
+        skipped = len(real_bad) if self._recipe.on_error == "skip" else 0
+        self._counts.update(
+            batches=1, samples=int(step.real.sum()) - skipped, bad_samples=len(real_bad)
+        )
+        self._seconds.update(answer.seconds | {"waiting": waited})
+        self._servers[answer.server] += 1
+        self._transports[answer.transport] += 1
+        self._engine = answer.engine
+        for sample in real_bad:
+            epoch = int(step.rows[sample.row, 0])
+            if epoch != self._bad_epoch:
+                self._bad_epoch, self._bad_ids = epoch, set()
+            self._bad_ids.add(sample.id)
+            what = f"{text_of(sample.name)!r} (id {sample.id}): {sample.reason}"
+            warn(f"{'Skipped' if skipped else 'Replaced'} the bad sample {what}")
+            if len(self._bad_ids) > (budget := self._budget(num_samples)):
+                raise SampleError(
+                    f"{len(self._bad_ids)} samples of epoch {epoch} are bad, which is over the "
+                    f"budget of {budget}. The last is {what}. Check that the data is all there, "
+                    "or raise the recipe's error_budget."
+                )
+
+    def report(self) -> dict[str, Any]:
+        return {
+            **{name: self._counts[name] for name in ("batches", "samples", "bad_samples")},
+            "engine": self._engine,
+            "transport": max(self._transports, key=self._transports.__getitem__, default=None),
+            "batches_by_transport": dict(self._transports),
+            "batches_by_server": dict(self._servers),
+            "seconds": dict(self._seconds),
+        }
+
+    def _budget(self, num_samples: int) -> int:
+        budget = self._recipe.error_budget
+        if budget is None:
+            return max(_LEAST_BUDGET, int(_DEFAULT_SHARE * num_samples))
+        return budget if isinstance(budget, int) else int(budget * num_samples)

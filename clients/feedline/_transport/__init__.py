@@ -1,0 +1,1 @@
+"""Getting batches from servers: sockets, shared memory, failover and the private server."""

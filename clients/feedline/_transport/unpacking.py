@@ -1,0 +1,83 @@
+"""A batch reply as arrays."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._transport.slots import SlotTable
+from feedline_protocol import messages
+from feedline_protocol.framing import ALIGNMENT, ROW_TYPE, aligned_empty, text_of
+from feedline_protocol.keyed import Ids
+
+
+@dataclass(frozen=True)
+class Answer:
+    columns: dict[str, Any]
+    ids: Ids
+    names: list[str]
+    bad: tuple[messages.BadSample, ...]
+    warnings: tuple[str, ...]
+    seconds: dict[str, float]
+    server: str
+    engine: str
+    transport: str
+
+
+def unpack(
+    reply: messages.BatchReply,
+    frames: Sequence[memoryview],
+    slots: SlotTable | None,
+    server: str,
+    engine: str,
+) -> Answer:
+    transport = "frames"
+
+    def memory(buffer: messages.Buffer) -> NDArray[np.uint8]:
+        nonlocal transport
+        if buffer.slot is not None and slots is not None:
+            transport = "shared memory"
+            return slots.view(buffer.slot)
+        return _aligned(frames[buffer.frame or 0])
+
+    columns: dict[str, Any] = {}
+    for name, column in reply.columns.items():
+        match column:
+            case messages.DenseColumn():
+                columns[name] = _array(memory(column.buffer), 0, column.shape, column.dtype)
+            case messages.RaggedColumn():
+                flat = memory(column.buffer)
+                rows = zip(column.offsets, column.shapes, strict=True)
+                columns[name] = [_array(flat, at, shape, column.dtype) for at, shape in rows]
+            case messages.TextColumn():
+                columns[name] = column.values
+    if slots is not None:
+        slots.retire(reply.retired)
+    return Answer(
+        columns,
+        ids=_aligned(memoryview(reply.ids)).view(ROW_TYPE),
+        names=[text_of(name) for name in reply.names],
+        bad=reply.bad,
+        warnings=reply.warnings,
+        seconds=reply.seconds,
+        server=server,
+        engine=engine,
+        transport=transport,
+    )
+
+
+def _array(memory: NDArray[np.uint8], at: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return memory[at : at + size].view(dtype).reshape(shape)
+
+
+def _aligned(frame: memoryview) -> NDArray[np.uint8]:
+    received = np.frombuffer(frame, np.uint8)
+    if received.flags.writeable and received.ctypes.data % ALIGNMENT == 0:
+        return received
+    copy = aligned_empty(received.shape, np.uint8)
+    copy[:] = received
+    return copy

@@ -1,0 +1,50 @@
+"""What the presets share."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from feedline_protocol import ops
+from feedline_protocol.errors import RecipeError
+from feedline_protocol.ops.values import DType
+from feedline_protocol.recipe import Field, Recipe
+from feedline_protocol.sources import Auto, BaseSource, Source
+
+SourceLike = Source | str | os.PathLike[str]
+ImageType = Literal["float32", "float16", "uint8"]
+ImageLayout = Literal["CHW", "HWC"]
+PerChannel = float | tuple[float, ...]
+
+
+def as_source(source: SourceLike) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return Auto(os.fspath(source))
+    if not isinstance(source, BaseSource):
+        raise RecipeError(
+            f"source must be a path or an object from feedline.sources, but is a "
+            f"{type(source).__name__}. For a list of image paths use Items(paths, labels), and "
+            "for a list of shards TFRecord(paths)."
+        )
+    return source
+
+
+def to_tensor(
+    mean: PerChannel, std: PerChannel, dtype: ImageType, layout: ImageLayout
+) -> tuple[ops.Op, ...]:
+    """uint8 pixels are left as they are, for the trainer to normalize."""
+    cast = ops.Cast(dtype)
+    normalize = () if cast.dtype == "uint8" else (ops.Normalize(mean, std),)
+    return (*normalize, ops.Layout(layout), cast)
+
+
+def label_field(offset: int = 0, dtype: DType | None = None) -> Field:
+    """Left out of the batches of unlabelled data."""
+    steps: list[ops.Op] = [ops.Offset(offset)] if offset else []
+    return Field("label", (*steps, ops.Cast(dtype)) if dtype else tuple(steps), optional=True)
+
+
+def recipe(source: SourceLike, fields: Sequence[Field], /, **options: Any) -> Recipe:
+    return Recipe(as_source(source), tuple(fields)).replace(**options)
+
+
+TRAINING: dict[str, Any] = {"shuffle": True, "last_batch": "drop", "on_error": "replace"}

@@ -1,0 +1,74 @@
+"""Moving batches to a device ahead of the trainer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from feedline._batch import Batch
+from feedline_protocol.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class _OnItsWay:
+    batch: Any
+    tensors: list[torch.Tensor]
+    device: torch.device
+    copied: Any
+
+
+class Uploader:
+    """Made on the trainer's thread, whose current GPU a bare "cuda" means."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream: Any = None
+        if device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise RecipeError(
+                    f"device={str(device)!r}, but PyTorch finds no GPU. Leave it out."
+                )
+            index: int | None = device.index
+            device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device = device
+
+    def __call__(self, batch: Any) -> Any:
+        if self._stream is None:
+            return map_tensors(batch, lambda tensor: tensor.to(self._device))
+        tensors = []
+
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            # PyTorch keeps the pinned copy until the transfer is done, so the slot is free at once.
+            pinned = tensor.pin_memory() if tensor.is_cpu else tensor
+            tensors.append(pinned.to(self._device, non_blocking=True))
+            return tensors[-1]
+
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            moved = map_tensors(batch, upload)
+            if not tensors:
+                return batch
+            return _OnItsWay(moved, tensors, self._device, self._stream.record_event())
+
+
+def arrived(batch: Any) -> Any:
+    """Make the trainer's stream, not its thread, wait for the upload."""
+    if not isinstance(batch, _OnItsWay):
+        return batch
+    stream = torch.cuda.current_stream(batch.device)
+    stream.wait_event(batch.copied)
+    for tensor in batch.tensors:
+        tensor.record_stream(stream)
+    return batch.batch
+
+
+def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        mapped = {key: map_tensors(item, function) for key, item in value.items()}
+        return value.with_fields(mapped) if isinstance(value, Batch) else mapped
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, function) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -1,0 +1,134 @@
+"""One attempt at a batch: read the samples, draw their parameters, run the engine and the ops."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline_loader.draws import Draws
+from feedline_loader.engines.base import Engine, EngineFailure, Runner
+from feedline_loader.engines.steps import Allocate, ImageJob, Output
+from feedline_loader.failures import BadRows
+from feedline_loader.images.prepare import transcode
+from feedline_loader.limits import DataLimits
+from feedline_loader.ops.registry import Workspace
+from feedline_loader.pixels import load_images
+from feedline_loader.programs import Program
+from feedline_loader.sources.base import Source
+from feedline_loader.stopwatch import Stopwatch
+from feedline_protocol.errors import SampleError, ServerError
+from feedline_protocol.keyed import Ids
+from feedline_protocol.ops import Decode, RawPixels
+from feedline_protocol.recipe import Field
+
+
+class Assembler:
+    def __init__(
+        self, fields: Sequence[Field], source: Source, engine: Engine, limits: DataLimits
+    ) -> None:
+        self._source = source
+        self._engine = engine
+        self._limits = limits
+        self.programs: list[Program] = []
+        self._columns: dict[str, None] = {}
+        # Fields that load the same column in the same way share one decode.
+        self._groups: dict[tuple[str, Decode | RawPixels], tuple[list[Program], Runner]] = {}
+        for field in fields:
+            self._add(Program(field))
+
+    def _add(self, program: Program) -> None:
+        field = program.field
+        if program.column is not None:
+            may_lack = field.optional or field.default is not None
+            if self._source.require(program.column, optional=may_lack and not program.loader):
+                self._columns[program.column] = None
+            elif field.optional:
+                return
+        for column in (column for op in field.ops for column in op.extra_columns()):
+            self._source.require(column)
+            self._columns[column] = None
+        self.programs.append(program)
+        if program.column and program.loader:
+            key = (program.column, program.loader)
+            self._groups.setdefault(key, ([], self._engine.runner()))[0].append(program)
+
+    def assemble(self, ids: Ids, draws: Draws, allocate: Allocate, watch: Stopwatch) -> Workspace:
+        """Raises BadRows. Whatever can be checked cheaply is checked before the engine runs."""
+        with watch.timing("storage"):
+            rows = self._source.read(ids, list(self._columns))
+        if rows.errors:
+            raise BadRows(rows.errors)
+        batch = Workspace(rows.columns)
+        with watch.timing("plan"):
+            jobs = [
+                (self._plan(column, loader, programs, batch, draws), runner)
+                for (column, loader), (programs, runner) in self._groups.items()
+            ]
+            self._check_size([job for job, _ in jobs], len(ids))
+            for program in self.programs:
+                if program.loader is None:
+                    stored = program.stored_values(batch, len(ids))
+                    batch.outputs[program.name] = program.run_value_ops(stored, batch, draws)
+        with watch.timing("engine"):
+            for job, runner in jobs:
+                batch.outputs.update(self._run(job, runner, allocate))
+            for program in self.programs:
+                if program.loader is not None:
+                    images = batch.outputs[program.name]
+                    batch.outputs[program.name] = program.run_value_ops(images, batch, draws)
+        return batch
+
+    def _plan(
+        self,
+        column: str,
+        loader: Decode | RawPixels,
+        programs: list[Program],
+        batch: Workspace,
+        draws: Draws,
+    ) -> ImageJob:
+        images = load_images(loader, column, batch.columns, self._limits.max_pixels)
+        for program in programs:
+            batch.plans[program.name] = program.plan(images.sizes, draws)
+        views = {program.name: batch.plans[program.name].view() for program in programs}
+        return ImageJob(images.items, loader if isinstance(loader, Decode) else None, views)
+
+    def _check_size(self, jobs: list[ImageJob], rows: int) -> None:
+        size = sum(
+            int(view.size.prod(axis=1).sum())
+            * len(view.finish.scale)
+            * np.dtype(view.finish.dtype).itemsize
+            for job in jobs
+            for view in job.views.values()
+        )
+        size += rows * sum(op.op.bytes_made() for each in self.programs for op in each.value_ops)
+        self._limits.check_batch(rows, size)
+
+    def _run(self, job: ImageJob, runner: Runner, allocate: Allocate) -> dict[str, Output]:
+        outputs = {name: view.allocate(allocate) for name, view in job.views.items()}
+        rewritten: set[int] = set()
+        while True:
+            try:
+                runner(job, outputs)
+            except EngineFailure as failure:
+                job = self._mended(job, rewritten, failure)
+            else:
+                return outputs
+
+    def _mended(self, job: ImageJob, rewritten: set[int], failure: EngineFailure) -> ImageJob:
+        """Pillow gets a turn at each image that DALI's decoder refused."""
+        culprits = self._engine.undecodable(job)
+        if job.decode is None or not culprits:
+            raise ServerError(f"DALI failed on a batch whose images all decode: {failure}")
+        images, reasons = list(job.images), {}
+        for row in culprits:
+            try:
+                if row in rewritten:
+                    raise SampleError("DALI cannot decode it")
+                rewritten.add(row)
+                images[row] = transcode(
+                    images[row], channels=job.decode.channels, exif=job.decode.exif
+                )
+            except SampleError as error:
+                reasons[row] = str(error)
+        if reasons:
+            raise BadRows(reasons)
+        return ImageJob(images, job.decode, job.views)

@@ -1,0 +1,161 @@
+"""A recipe bound to its data: rows in, a batch out, with substitutes for bad samples."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline_loader.assembly import Assembler
+from feedline_loader.columns import describe, finished, has_one_value_a_row
+from feedline_loader.draws import Draws
+from feedline_loader.engines.base import Engine
+from feedline_loader.engines.steps import Allocate
+from feedline_loader.failures import BadRows
+from feedline_loader.limits import DataLimits
+from feedline_loader.ops.registry import Workspace
+from feedline_loader.programs import Program
+from feedline_loader.sources.base import Column, Source
+from feedline_loader.stopwatch import Stopwatch
+from feedline_protocol import ops
+from feedline_protocol.errors import ProtocolError, SampleError, SourceError
+from feedline_protocol.framing import sendable, text_of
+from feedline_protocol.keyed import Ids
+from feedline_protocol.messages import BadSample, DatasetInfo, FieldSpec
+from feedline_protocol.recipe import Recipe
+from feedline_protocol.selection import Selection
+
+_SUBSTITUTE_ATTEMPTS = 50
+_SURVEY_SAMPLES = 16
+
+
+@dataclass
+class MadeBatch:
+    columns: dict[str, Column]
+    ids: Ids
+    names: list[bytes]
+    bad: list[BadSample]
+    """The rows that hold a substitute, each with the sample that was asked for."""
+    seconds: dict[str, float]
+
+
+class BatchMaker:
+    """Many threads make batches at once."""
+
+    def __init__(self, recipe: Recipe, source: Source, engine: Engine, limits: DataLimits) -> None:
+        self.recipe = recipe
+        self.source = source
+        self._selection = Selection(source.count, recipe.source.split)
+        self._assembler = Assembler(recipe.fields, source, engine, limits)
+        self._ragged = {each.name for each in self._assembler.programs if each.is_ragged}
+        survey = self._survey()
+        # TFRecord stores a label as a list of one number.
+        self._scalars = {
+            program.name
+            for program in self._assembler.programs
+            if program.may_be_scalar and has_one_value_a_row(survey.outputs[program.name])
+        }
+        self.info = DatasetInfo(
+            source_count=source.count,
+            listing_digest=source.listing_digest,
+            content_digest=source.content_digest,
+            fields=self._describe(survey),
+            classes=_as_bytes(source.classes),
+            num_classes=source.num_classes,
+            warnings=tuple(map(sendable, source.warnings)),
+        )
+        self._limits = limits
+        self._least_row_bytes = sum(
+            math.prod(side or 1 for side in spec.shape) * np.dtype(spec.dtype).itemsize
+            for spec in self.info.fields
+        )
+
+    def check_rows(self, rows: Ids) -> None:
+        """Refuse a request before any work is done for it."""
+        if rows.min() < 0 or rows[:, 2].max() >= self.source.count:
+            raise ProtocolError(
+                f"Epochs and positions start at 0, and ids run from 0 to {self.source.count - 1}."
+            )
+        self._limits.check_batch(len(rows), len(rows) * self._least_row_bytes)
+
+    def make(self, rows: Ids, allocate: Allocate = np.empty) -> MadeBatch:
+        """`rows` holds an epoch, a position and a sample id for each row of the batch."""
+        epochs, positions, asked = rows.T
+        draws = Draws(self.recipe.seed, epochs, positions)
+        ids, attempts = asked.copy(), np.zeros(len(rows), np.int64)
+        bad: dict[int, BadSample] = {}
+        watch = Stopwatch()
+        while True:
+            try:
+                batch = self._assembler.assemble(ids, draws, allocate, watch)
+                break
+            except BadRows as failure:
+                for row, reason in sorted(failure.reasons.items()):
+                    name = self.source.names(asked[row : row + 1])[0]
+                    bad.setdefault(row, BadSample(row, int(asked[row]), name, sendable(reason)))
+                    attempts[row] += 1
+                    self._check_may_go_on(bad[row], attempts[row])
+                    ids[row] = self._substitute(draws, row, attempts[row])
+        names = self.source.names(ids)
+        return MadeBatch(self._finished(batch), ids, names, list(bad.values()), watch.seconds)
+
+    def _check_may_go_on(self, sample: BadSample, attempts: int) -> None:
+        what = f"Sample {sample.id}, {text_of(sample.name)!r}, is bad: {sample.reason}."
+        if self.recipe.on_error == "raise":
+            raise SampleError(f'{what} Mend it, or set on_error="skip" or "replace".')
+        if attempts > _SUBSTITUTE_ATTEMPTS:
+            raise SampleError(
+                f"{what} So were {_SUBSTITUTE_ATTEMPTS} others picked at random to stand in for "
+                "it. Check that the data is still there."
+            )
+
+    def _substitute(self, draws: Draws, row: int, attempt: int) -> int:
+        """From the same split, so that no test sample leaks into training."""
+        index = draws.within("substitute", int(attempt)).below(self._selection.count)
+        return int(self._selection.pick(index[row : row + 1])[0])
+
+    def _finished(self, batch: Workspace) -> dict[str, Column]:
+        names = dict.fromkeys([*(each.name for each in self._assembler.programs), *batch.outputs])
+        return {
+            name: finished(
+                batch.outputs[name], scalar=name in self._scalars, ragged=name in self._ragged
+            )
+            for name in names
+        }
+
+    def _survey(self) -> Workspace:
+        """A few samples from all over the data, to learn the fields' types and shapes."""
+        spread = np.linspace(0, self.source.count - 1, _SURVEY_SAMPLES).astype(np.int64)
+        ids, first_failure = np.unique(spread), None
+        while ids.size:
+            try:
+                draws = Draws(0, np.zeros_like(ids), ids)
+                return self._assembler.assemble(ids, draws, np.empty, Stopwatch())
+            except BadRows as failure:
+                row, reason = min(failure.reasons.items())
+                name = text_of(self.source.names(ids[row : row + 1])[0])
+                first_failure = first_failure or f"{name!r}: {reason}"
+                ids = np.delete(ids, list(failure.reasons))
+        raise SourceError(
+            f"None of {len(set(spread))} samples from all over the data works with this recipe. "
+            f"One is {first_failure}."
+        )
+
+    def _describe(self, survey: Workspace) -> tuple[FieldSpec, ...]:
+        varying = {each.name: _varying_axes(each, survey) for each in self._assembler.programs}
+        return tuple(
+            describe(name, column, ragged=name in self._ragged, varying=varying.get(name, ()))
+            for name, column in self._finished(survey).items()
+        )
+
+
+def _varying_axes(program: Program, survey: Workspace) -> tuple[int, ...]:
+    padded = any(isinstance(op, ops.Pad) and op.length is None for op in program.field.ops)
+    if not (padded or program.is_ragged):
+        return ()
+    if plan := survey.plans.get(program.name):
+        return (1, 2) if plan.finish.planar else (0, 1)
+    return (0,)
+
+
+def _as_bytes(names: tuple[str, ...] | None) -> tuple[bytes, ...] | None:
+    return None if names is None else tuple(name.encode(errors="surrogateescape") for name in names)

@@ -1,0 +1,85 @@
+"""Which engine runs, and why."""
+
+import ctypes
+import importlib.util
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from feedline_loader.engines.base import Engine, EngineFailure
+from feedline_loader.engines.dali import DaliEngine
+from feedline_loader.engines.pipelines import PipelinePool, Placement
+from feedline_protocol.errors import ServerError
+
+CpuEngine = Literal["auto", "tuned", "dali"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Engine
+    reason: str
+
+
+def choose_engine(
+    device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float = 0.65
+) -> Choice:
+    """`device` is cpu, gpu[:N] or auto[:N]; with auto, N wraps around the GPUs that there are."""
+    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+))?", device)
+    if parsed is None:
+        raise ServerError(f"The device must be auto, cpu, gpu or gpu:N, but is {device!r}.")
+    kind, index = parsed[1], int(parsed[2] or 0)
+    if kind is None or (kind == "auto" and cpu_engine == "tuned"):
+        return _on_cpu(cpu_engine, threads, "the CPU was asked for")
+    try:
+        count = count_gpus()
+        if kind == "gpu" and index >= count:
+            raise ServerError(f"the driver shows {count} GPUs, numbered from 0")
+        placement = Placement(threads, index % count, hw_decoder_load)
+        _try_dali(placement)
+    except ServerError as why:
+        if kind == "gpu":
+            raise ServerError(
+                f"--device {device} cannot be used: {why}. Mend that, or use --device cpu."
+            ) from None
+        return _on_cpu(cpu_engine, threads, f"no GPU is usable: {why}")
+    return Choice(DaliEngine(placement), f"GPU {placement.gpu} is usable")
+
+
+def count_gpus() -> int:
+    """At least one, or a ServerError that says why not."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise ServerError("no NVIDIA driver (libcuda.so.1) is installed") from None
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status or not count.value:
+        raise ServerError(f"the NVIDIA driver shows no GPU (CUDA status {status})")
+    return count.value
+
+
+def _try_dali(placement: Placement) -> None:
+    inputs = {"values": np.zeros((1, 1), np.uint8)}
+    try:
+        with PipelinePool(placement).run(lambda nodes: [(nodes["values"].gpu() + 1).cpu()], inputs):
+            pass
+    except (RuntimeError, EngineFailure) as error:
+        raise ServerError(
+            f"DALI cannot run on it ({error}); for a driver older than CUDA 13, install the "
+            "'server-cuda12' extra in place of 'server'"
+        ) from None
+
+
+def _on_cpu(cpu_engine: CpuEngine, threads: int, reason: str) -> Choice:
+    if cpu_engine == "dali":
+        return Choice(DaliEngine(Placement(threads)), f"{reason}; the DALI graph was asked for")
+    if importlib.util.find_spec("feedline_loader.engines._kernel") is None:
+        missing = "the tuned path is not built: install a C compiler, then Feedline again"
+        if cpu_engine == "tuned":
+            raise ServerError(f"--engine tuned cannot be used, because {missing}.")
+        return Choice(DaliEngine(Placement(threads)), f"{reason}; {missing}")
+    from feedline_loader.engines.tuned import TunedEngine
+
+    return Choice(TunedEngine(threads), reason)

@@ -1,0 +1,36 @@
+"""The engine that runs everything in the DALI graph, on a GPU or on the CPU."""
+
+import threading
+
+from feedline_loader.engines.base import Engine, Runner
+from feedline_loader.engines.decoding import Decoder
+from feedline_loader.engines.graph import Graph
+from feedline_loader.engines.pipelines import Placement
+from feedline_loader.engines.steps import ImageJob, Output
+
+
+class DaliEngine(Engine):
+    def __init__(self, placement: Placement) -> None:
+        on_gpu = placement.gpu is not None
+        self.name = f"dali-gpu:{placement.gpu}" if on_gpu else "dali-cpu"
+        self.threads = placement.threads
+        self._placement = placement
+        # Each batch in flight has its own pipeline: on a GPU, one decodes while another is
+        # resized and a third is copied out.
+        self._lane_count = 3 if on_gpu else 2
+        self._lanes = threading.Semaphore(self._lane_count)
+
+    def runner(self) -> Runner:
+        graph = Graph(self._placement)
+
+        def run(job: ImageJob, outputs: dict[str, Output]) -> None:
+            with self._lanes:
+                graph.run(job, outputs)
+
+        return run
+
+    def undecodable(self, job: ImageJob) -> list[int]:
+        return Decoder(self._placement).undecodable(job)
+
+    def batches_in_flight(self, batch_size: int) -> int:
+        return self._lane_count

@@ -1,0 +1,134 @@
+"""A job's steps as a DALI graph. Only the decoder and two copies differ between GPU and CPU."""
+
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn, types
+
+from feedline_loader.engines.decoding import decoder_inputs, decoder_node
+from feedline_loader.engines.pipelines import Inputs, PipelinePool, Placement
+from feedline_loader.engines.steps import Array, Finish, GraphStep, ImageJob, Output, Resample
+
+_FILTERS = {
+    "bilinear": (types.INTERP_LINEAR, True),
+    "bicubic": (types.INTERP_CUBIC, True),
+    "nearest": (types.INTERP_NN, False),
+    "bilinear_opencv": (types.INTERP_LINEAR, False),
+    "bilinear_tf1": (types.INTERP_LINEAR, False),
+}
+_TYPES = {"uint8": types.UINT8, "float16": types.FLOAT16, "float32": types.FLOAT}
+
+
+class Graph:
+    """Runs jobs that all have the same steps."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._pool = PipelinePool(placement)
+
+    def run(self, job: ImageJob, outputs: dict[str, Output]) -> None:
+        def define(nodes: dict[str, Any]) -> list[Any]:
+            return define_graph(job, nodes, self._placement)
+
+        with self._pool.run(define, graph_inputs(job)) as results:
+            for name, images in zip(job.views, results, strict=True):
+                for target, image in zip(outputs[name], images, strict=True):
+                    np.copyto(target, image)
+
+
+def graph_inputs(job: ImageJob) -> Inputs:
+    inputs: dict[str, Array | list[Array]] = {}
+    if job.decode is None:
+        inputs["pixels"] = [np.ascontiguousarray(image) for image in job.images]
+    else:
+        window = job.window()
+        inputs.update(decoder_inputs(job.images, window))
+    for number, view in enumerate(job.views.values()):
+        for index, step in enumerate(view.steps):
+            if isinstance(step, GraphStep):
+                values = step.inputs
+            else:
+                decoded_in_part = index == 0 and job.decode is not None
+                step = step.seen_from(window[:, :2]) if decoded_in_part else step
+                values = _resample_inputs(step, _needs_cutting(job, index))
+            for name, value in values.items():
+                inputs[f"{number}.{index}.{name}"] = np.ascontiguousarray(value)
+    return inputs
+
+
+def define_graph(job: ImageJob, nodes: dict[str, Any], placement: Placement) -> list[Any]:
+    if job.decode is not None:
+        decoded = decoder_node(nodes, job.decode, placement)
+    else:
+        decoded = nodes["pixels"] if placement.gpu is None else nodes["pixels"].gpu()
+    outputs = []
+    for number, view in enumerate(job.views.values()):
+        images, unrounded = decoded, False
+        for index, step in enumerate(view.steps):
+            prefix = f"{number}.{index}."
+            own = {k.removeprefix(prefix): v for k, v in nodes.items() if k.startswith(prefix)}
+            if isinstance(step, GraphStep):
+                images = fn.cast(images, dtype=types.UINT8) if unrounded else images
+                images, unrounded = step.build(images, **own), False
+            else:
+                images = _resample(images, step, own)
+                unrounded |= step.filter == "bilinear_tf1"
+        # From a GPU, this is the one copy into pinned host memory.
+        outputs.append(_finish(images, view.finish).cpu())
+    return outputs
+
+
+def _needs_cutting(job: ImageJob, index: int) -> bool:
+    """The decoder has already cut out the first window of a lone view."""
+    return index > 0 or job.decode is None or len(job.views) > 1
+
+
+def _resample_inputs(step: Resample, cut: bool) -> dict[str, Array]:
+    origin = step.window[:, :2]
+    inputs: dict[str, Array] = {}
+    if cut:
+        inputs["start"] = origin.astype(np.int32)
+        inputs["shape"] = (step.window[:, 2:] - origin).astype(np.int32)
+    if step.filter is None:
+        if step.flips is not None:
+            inputs["vertical"], inputs["horizontal"] = step.flips.T.astype(np.int32)
+        return inputs
+    start, end = step.box[:, :2] - origin, step.box[:, 2:] - origin
+    if step.filter == "bilinear_tf1":
+        # TensorFlow 1 lines up the corners of the first pixels, not their centres.
+        shift = 0.5 - 0.5 * step.scale()
+        start, end = start + shift, end + shift
+    if step.flips is not None:
+        # DALI mirrors a region that runs backwards, at no cost.
+        start, end = np.where(step.flips, end, start), np.where(step.flips, start, end)
+    region = {"size": step.size, "roi_start": start, "roi_end": end}
+    return inputs | {name: value.astype(np.float32) for name, value in region.items()}
+
+
+def _resample(images: Any, step: Resample, nodes: dict[str, Any]) -> Any:
+    if "start" in nodes:
+        images = fn.slice(images, start=nodes["start"], shape=nodes["shape"], axes=[0, 1])
+    if step.filter is not None:
+        interp_type, antialias = _FILTERS[step.filter]
+        return fn.resize(
+            images,
+            size=nodes["size"],
+            roi_start=nodes["roi_start"],
+            roi_end=nodes["roi_end"],
+            interp_type=interp_type,
+            antialias=antialias,
+            dtype=types.FLOAT if step.filter == "bilinear_tf1" else None,
+        )
+    if step.flips is not None:
+        return fn.flip(images, vertical=nodes["vertical"], horizontal=nodes["horizontal"])
+    return images
+
+
+def _finish(images: Any, finish: Finish) -> Any:
+    return fn.crop_mirror_normalize(
+        images,
+        mean=[-shift / scale for shift, scale in zip(finish.shift, finish.scale, strict=True)],
+        std=[1 / scale for scale in finish.scale],
+        dtype=_TYPES[finish.dtype],
+        output_layout="CHW" if finish.planar else "HWC",
+    )

@@ -1,0 +1,86 @@
+"""Building, feeding and reusing DALI pipelines."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn
+
+from feedline_loader.engines.base import EngineFailure
+from feedline_loader.engines.steps import Array
+
+Inputs = Mapping[str, Array | list[Array]]
+Define = Callable[[dict[str, Any]], Sequence[Any]]
+"""From a graph node for each input to the output nodes."""
+
+# DALI numbers the operators of all graphs from shared counters.
+_building = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Placement:
+    threads: int
+    gpu: int | None = None
+    hw_decoder_load: float = 0.65
+
+
+def define_pipeline(define: Define, inputs: Inputs, placement: Placement) -> Pipeline:
+    on_gpu = placement.gpu is not None
+    pipeline = Pipeline(
+        batch_size=_rows(inputs),
+        num_threads=placement.threads,
+        device_id=placement.gpu,
+        prefetch_queue_depth=1,
+        # Only the dynamic executor can bring GPU results back; the plain one is cheaper to call.
+        exec_dynamic=on_gpu,
+        exec_async=on_gpu,
+        exec_pipelined=on_gpu,
+    )
+    with pipeline:
+        nodes = {
+            name: fn.external_source(name=name, no_copy=True, layout=_layout(name))
+            for name in inputs
+        }
+        pipeline.set_outputs(*define(nodes))
+    return pipeline
+
+
+class PipelinePool:
+    """Pipelines of one graph, one for each thread that is using it."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._idle: list[Pipeline] = []
+
+    @contextmanager
+    def run(self, define: Define, inputs: Inputs) -> Iterator[list[list[Array]]]:
+        """Each output as one array an image. DALI reuses their memory after the block."""
+        pipeline = self._take(define, inputs)
+        try:
+            outputs = pipeline.run(**inputs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            # A pipeline that has failed stays broken, so it does not go back.
+            raise EngineFailure(str(error)) from None
+        yield [[np.asarray(image) for image in output] for output in outputs]
+        self._idle.append(pipeline)
+
+    def _take(self, define: Define, inputs: Inputs) -> Pipeline:
+        with _building:
+            while self._idle:
+                pipeline = self._idle.pop()
+                if pipeline.max_batch_size >= _rows(inputs):
+                    return pipeline
+            pipeline = define_pipeline(define, inputs, self._placement)
+            pipeline.build()
+            return pipeline
+
+
+def _rows(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())))
+
+
+def _layout(name: str) -> str | None:
+    return "HWC" if name == "pixels" else None

@@ -1,0 +1,87 @@
+"""Crops, resizes and flips, with torchvision's and TensorFlow's arithmetic."""
+
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn
+
+from feedline_loader.draws import Draws
+from feedline_loader.ops.registry import image_op
+from feedline_loader.plan import ImagePlan, scale_and_shift
+from feedline_protocol import ops
+from feedline_protocol.keyed import Ids
+from feedline_protocol.ops.base import height_width
+
+_CROP_ATTEMPTS = 10
+
+
+@image_op(ops.Resize)
+def resize(op: ops.Resize, plan: ImagePlan, draws: Draws) -> None:
+    if isinstance(op.size, int):
+        size = op.size * plan.size // plan.size.min(axis=1, keepdims=True)
+    else:
+        size = plan.per_row(op.size)
+    plan.resize(size, op.interpolation)
+    plan.least_size = height_width(op.size)
+
+
+@image_op(ops.CenterCrop)
+def center_crop(op: ops.CenterCrop, plan: ImagePlan, draws: Draws) -> None:
+    wanted = height_width(op.size)
+    always_fits = all(np.less_equal(wanted, plan.least_size))
+    size = plan.per_row(wanted)
+    kept = np.minimum(size, plan.size)
+    plan.crop(np.rint((plan.size - kept) / 2).astype(np.int64), kept)
+    if not always_fits:
+        pad(plan, (size - kept) // 2, size)
+    plan.least_size = wanted
+
+
+def pad(plan: ImagePlan, before: Ids, size: Ids, fill: int = 0) -> None:
+    """Put each image at `before` on a canvas of `size`."""
+
+    def build(images: Any, start: Any, shape: Any) -> Any:
+        return fn.slice(
+            images, start=start, shape=shape, axes=[0, 1], out_of_bounds_policy="pad",
+            fill_values=fill,
+        )  # fmt: skip
+
+    move = scale_and_shift(1, before, size)
+    plan.apply(build, move, start=(-before).astype(np.int32), shape=size.astype(np.int32))
+
+
+@image_op(ops.CentralFraction)
+def central_fraction(op: ops.CentralFraction, plan: ImagePlan, draws: Draws) -> None:
+    margin = ((plan.size - plan.size * op.fraction) / 2).astype(np.int64)
+    plan.crop(margin, plan.size - 2 * margin)
+
+
+@image_op(ops.RandomResizedCrop)
+def random_resized_crop(op: ops.RandomResizedCrop, plan: ImagePlan, draws: Draws) -> None:
+    plan.crop(*draw_crop(op, plan.size, draws))
+    plan.resize(plan.per_row(height_width(op.size)), op.interpolation)
+    plan.least_size = height_width(op.size)
+
+
+def draw_crop(op: ops.RandomResizedCrop, image: Ids, draws: Draws) -> tuple[Ids, Ids]:
+    """The first of ten tries that fits, or else the largest central crop of an allowed ratio."""
+    share = op.scale[0] + (op.scale[1] - op.scale[0]) * draws.table(_CROP_ATTEMPTS)
+    area = image.prod(axis=1, keepdims=True) * share
+    low, high = np.log(op.ratio)
+    ratio = np.exp(low + (high - low) * draws.table(_CROP_ATTEMPTS))
+    tries = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=-1))).astype(np.int64)
+    fits = ((tries > 0) & (tries <= image[:, None])).all(axis=-1)
+    found = fits.any(axis=1, keepdims=True)
+
+    height, width = image.T
+    largest = np.stack([width / op.ratio[0], height * op.ratio[1]], axis=-1)
+    central = np.clip(np.rint(largest).astype(np.int64), 1, image)
+
+    size = np.where(found, tries[np.arange(len(image)), fits.argmax(axis=1)], central)
+    anywhere = (draws.table(2) * (image - size + 1)).astype(np.int64)
+    return np.where(found, anywhere, (image - size) // 2), size
+
+
+@image_op(ops.RandomHorizontalFlip)
+def random_horizontal_flip(op: ops.RandomHorizontalFlip, plan: ImagePlan, draws: Draws) -> None:
+    plan.flip(draws.chance(op.p), axis=1)

@@ -1,0 +1,60 @@
+"""The two ways to batch samples of unequal size."""
+
+import numpy as np
+
+from feedline_loader.engines.steps import Array
+from feedline_loader.failures import BadRows
+from feedline_loader.ops.registry import Scope, value_op
+from feedline_loader.ops.values import numbers
+from feedline_loader.sources.base import Column
+from feedline_protocol import ops
+from feedline_protocol.errors import RecipeError
+
+
+@value_op(ops.Ragged)
+def ragged(op: ops.Ragged, column: Column, scope: Scope) -> Column:
+    # A stored list of one string arrives as that string.
+    return [
+        [value] if isinstance(value, str | bytes | memoryview) else value for value in list(column)
+    ]
+
+
+@value_op(ops.Pad)
+def pad(op: ops.Pad, column: Column, scope: Scope) -> Column:
+    rows = [np.atleast_1d(numbers(value, f"Field {scope.field!r}")) for value in column]
+    shapes = np.array([row.shape for row in rows], np.int64)
+    if plan := scope.batch.plans.get(scope.field):
+        axes = [1, 2] if plan.finish.planar else [0, 1]
+        scope.batch.outputs[f"{scope.field}_size"] = shapes[:, axes]
+    elif isinstance(op.length, tuple):
+        op.refuse("length", f"must be one number for {scope.field!r}, which is no image")
+    else:
+        axes = [0]
+        scope.batch.outputs[f"{scope.field}_length"] = shapes[:, 0]
+
+    shape = shapes.max(axis=0)
+    if op.length is not None:
+        shape[axes] = op.length
+        if too_long := np.flatnonzero((shapes > shape).any(axis=1)).tolist():
+            cure = f"more than Pad(length={op.length}); raise length or leave it out"
+            raise BadRows(
+                {
+                    row: f"{scope.field!r} has the shape {rows[row].shape}, {cure}"
+                    for row in too_long
+                }
+            )
+    padded = np.full((len(rows), *shape), _filler(op, rows, scope))
+    for target, row in zip(padded, rows, strict=True):
+        target[tuple(map(slice, row.shape))] = row
+    return padded
+
+
+def _filler(op: ops.Pad, rows: list[Array], scope: Scope) -> Array:
+    dtype = max(rows, key=np.size).dtype
+    filler = np.array(op.value).astype(dtype)
+    if dtype.kind != "f" and filler != op.value:
+        raise RecipeError(
+            f"Pad: field {scope.field!r} is {dtype}, which cannot hold the value {op.value}. "
+            "Choose another value, or Cast first."
+        )
+    return filler

@@ -1,0 +1,147 @@
+"""A recipe: everything that decides what a sample is, as frozen data."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from feedline_protocol.errors import MissingExtraError, RecipeError
+from feedline_protocol.ops import Cast, Decode, Normalize, Op, RawPixels
+from feedline_protocol.ops.base import BaseOp, Form
+from feedline_protocol.sources import Source
+from feedline_protocol.spec import Name, NonNegative, Positive, Probability, Seed, Spec
+
+RECIPE_VERSION = 1
+
+LastBatch = Literal["drop", "partial", "pad", "wrap"]
+OnError = Literal["replace", "skip", "raise"]
+
+
+class Field(Spec, frozen=True):
+    """One named output: a source column, by default of the same name, and the ops it runs."""
+
+    name: Name
+    ops: tuple[Op, ...] = ()
+    column: Name | None = None
+    default: int | float | str | tuple[int | float, ...] | None = None
+    """The value for a record that lacks the column."""
+    optional: bool = False
+    """Whether the field is left out when the whole source lacks the column."""
+
+    def check(self) -> None:
+        form = Form.STORED
+        for index, op in enumerate(self.ops):
+            if form not in op.takes:
+                raise RecipeError(
+                    f"Field {self.name!r}: ops[{index}], {type(op).__name__}, takes "
+                    f"{' or '.join(taken.value for taken in op.takes)}, but gets {form.value}. "
+                    "Reorder the ops."
+                )
+            form = op.form_after(form)
+        self._check_normalizing()
+
+    def _check_normalizing(self) -> None:
+        if not self.ops or not isinstance(first := self.ops[0], Decode | RawPixels):
+            return
+        normalized = False
+        for op in self.ops:
+            if isinstance(op, Normalize):
+                normalized = True
+                for parameter in ("mean", "std"):
+                    value = getattr(op, parameter)
+                    if isinstance(value, tuple) and len(value) not in (1, first.channels):
+                        op.refuse(
+                            parameter, f"must have 1 value or {first.channels}, one a channel"
+                        )
+            elif isinstance(op, Cast) and normalized and not op.dtype.startswith("float"):
+                op.refuse("dtype", "must be a float type after Normalize")
+
+    def source_column(self) -> str | None:
+        if self.ops and not self.ops[0].reads_field_column:
+            return None
+        return self.column or self.name
+
+    def has(self, *kinds: type[BaseOp]) -> bool:
+        return any(isinstance(op, kinds) for op in self.ops)
+
+
+class Recipe(Spec, frozen=True):
+    source: Source
+    fields: tuple[Field, ...]
+    batch_size: Positive | None = None
+    """Samples a step on each rank. With None, each sample arrives alone."""
+    shuffle: bool = False
+    seed: Seed = 0
+    last_batch: LastBatch = "partial"
+    on_error: OnError = "raise"
+    error_budget: NonNegative | Probability | None = None
+    """Bad samples allowed in an epoch, as a count or a share; by default 10 or 1% if more."""
+
+    def check(self) -> None:
+        if not self.fields:
+            self.refuse("fields", "must hold at least one Field")
+        earlier: dict[str, Field] = {}
+        for field in self.fields:
+            if field.name in earlier:
+                raise RecipeError(f"Recipe: two fields are named {field.name!r}. Rename one.")
+            for name, kinds in filter(None, (op.field_needed() for op in field.ops)):
+                if name not in earlier or not earlier[name].has(*kinds):
+                    wanted = " or ".join(kind.__name__ for kind in kinds)
+                    raise RecipeError(
+                        f"Field {field.name!r} needs a field {name!r} with {wanted} before it, "
+                        f"but those before it are {list(earlier)}."
+                    )
+            earlier[field.name] = field
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some parameters changed."""
+        if unknown := changes.keys() - set(self.__struct_fields__):
+            raise RecipeError(
+                f"A recipe has no parameter {min(unknown)!r}. "
+                f"It has: {', '.join(self.__struct_fields__)}."
+            )
+        return Recipe(**{**msgspec.structs.asdict(self), **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": RECIPE_VERSION, **msgspec.to_builtins(self)}
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self.to_dict())).decode()
+
+    def to_toml(self) -> str:
+        try:
+            return msgspec.toml.encode(self.to_dict()).decode()
+        except ImportError as error:
+            raise MissingExtraError.for_feature("Writing TOML", "toml") from error
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Recipe":
+        try:
+            version = msgspec.convert(data, _Versioned).version
+            if version > RECIPE_VERSION:
+                raise RecipeError(
+                    f"This recipe has format version {version}, and this Feedline reads up to "
+                    f"{RECIPE_VERSION}. Upgrade Feedline."
+                )
+            return msgspec.convert({k: v for k, v in data.items() if k != "version"}, cls)
+        except msgspec.ValidationError as error:
+            raise RecipeError(f"Not a valid recipe: {error}") from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Recipe":
+        try:
+            return cls.from_dict(msgspec.json.decode(text))
+        except msgspec.DecodeError as error:
+            raise RecipeError(f"The recipe is not valid JSON: {error}") from None
+
+    @classmethod
+    def from_toml(cls, text: str | bytes) -> "Recipe":
+        try:
+            return cls.from_dict(msgspec.toml.decode(text))
+        except msgspec.DecodeError as error:
+            raise RecipeError(f"The recipe is not valid TOML: {error}") from None
+        except ImportError as error:
+            raise MissingExtraError.for_feature("Reading TOML on Python 3.10", "toml") from error
+
+
+class _Versioned(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1)] = 1

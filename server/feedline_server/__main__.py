@@ -1,0 +1,29 @@
+"""The `feedline` command. A client-only install has it too, and is told what to add."""
+
+import sys
+
+from feedline_protocol.errors import FeedlineError, MissingExtraError
+
+_SERVER_PACKAGES = {
+    "PIL", "crc32c", "google", "nvidia", "platformdirs", "psutil", "rich", "simplejpeg", "typer",
+}  # fmt: skip
+
+
+def main() -> None:
+    try:
+        try:
+            from feedline_server.cli import app
+
+            app(prog_name="feedline")
+        except ModuleNotFoundError as missing:
+            if (missing.name or "").partition(".")[0] not in _SERVER_PACKAGES:
+                raise
+            feature = f"This command (lacking {missing.name})"
+            raise MissingExtraError.for_feature(feature, "server") from None
+    except FeedlineError as error:
+        print(f"feedline: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,14 @@
+"""The commands. Each imports what is heavy only when it runs."""
+
+import typer
+
+from feedline_server.cli.serve import serve
+
+app = typer.Typer(
+    help="A loader service for image training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+app.command()(serve)

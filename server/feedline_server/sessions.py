@@ -1,0 +1,115 @@
+"""The clients: greeting them, giving them shared memory, sending to them, and letting them go."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import zmq
+
+from feedline_protocol import framing
+from feedline_protocol.errors import LimitError
+from feedline_protocol.messages import Message
+from feedline_server.handoff import SlotListener
+from feedline_server.loop import Loop
+from feedline_server.options import ServerOptions
+from feedline_server.session import Session
+from feedline_server.slots import SharedMemoryBudget, SlotPool
+
+log = logging.getLogger("feedline")
+
+_SECONDS_TO_SHOW_TOKEN = 5
+
+
+class Sessions:
+    def __init__(
+        self,
+        options: ServerOptions,
+        router: zmq.Socket[bytes],
+        listener: SlotListener | None,
+        loop: Loop,
+        on_close: Callable[[Session], None],
+    ) -> None:
+        self.budget = SharedMemoryBudget(options.shared_memory)
+        self._options = options
+        self._router = router
+        self._loop = loop
+        self._on_close = on_close
+        self._by_route: dict[bytes, Session] = {}
+        self._strangers: dict[socket.socket, float] = {}
+        if listener is not None:
+            loop.watch(listener.socket, partial(self._accept, listener))
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(list(self._by_route.values()))
+
+    def find(self, route: bytes) -> Session | None:
+        return self._by_route.get(route)
+
+    def start(self, route: bytes, name: str) -> Session:
+        if earlier := self.find(route):
+            self.close(earlier, "it started again")
+        if len(self._by_route) >= self._options.max_clients:
+            raise LimitError(
+                f"The server has {len(self._by_route)} clients, which is its --max-clients. "
+                "Close some loaders, or raise the limit."
+            )
+        session = self._by_route[route] = Session(route, name)
+        return session
+
+    def send(self, route: bytes, message: Message, arrays: Sequence[Any] = ()) -> None:
+        frames = [route, *framing.encode(message), *arrays]
+        try:
+            self._router.send_multipart(frames, zmq.NOBLOCK, copy=False)
+        except zmq.ZMQError as error:
+            if session := self.find(route):
+                self.close(
+                    session, "it stopped reading" if error.errno == zmq.EAGAIN else "it left"
+                )
+
+    def close(self, session: Session, why: str) -> None:
+        if session.is_closed:
+            return
+        session.is_closed = True
+        del self._by_route[session.route]
+        if session.slot_channel is not None:
+            self._hang_up(session.slot_channel)
+        if session.slots is not None:
+            session.slots.close()
+        self._on_close(session)
+        log.info("Closed client %r after %d samples: %s", session.name, session.samples_served, why)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        for session in self:
+            if now - session.last_heard > self._options.client_timeout:
+                self.close(session, "it fell silent")
+        for channel, since in list(self._strangers.items()):
+            if now - since > _SECONDS_TO_SHOW_TOKEN:
+                self._hang_up(channel)
+
+    def _accept(self, listener: SlotListener) -> None:
+        if channel := listener.accept():
+            self._strangers[channel] = time.monotonic()
+            self._loop.watch(channel, partial(self._identify, channel))
+
+    def _identify(self, channel: socket.socket) -> None:
+        try:
+            token = channel.recv(64)
+        except OSError:
+            token = b""
+        session = next((each for each in self if each.token == token and not each.slots), None)
+        if session is None:
+            self._hang_up(channel)
+            return
+        del self._strangers[channel]
+        session.slot_channel, session.slots = channel, SlotPool(self.budget)
+        # The client says nothing more here, so the next event is the end of its process.
+        self._loop.watch(channel, partial(self.close, session, "it left"))
+
+    def _hang_up(self, channel: socket.socket) -> None:
+        self._strangers.pop(channel, None)
+        self._loop.unwatch(channel)
+        channel.close()

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from support.images import write_class_folders
+from support.servers import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name in [name for name in os.environ if name.startswith("FEEDLINE_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """24 JPEGs in three class folders. Not to be changed."""
+    root = tmp_path_factory.mktemp("photos")
+    write_class_folders(root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(isolated_environment):
+    """The address of a server on the tuned path that can read every file."""
+    with Server("/", "--engine", "tuned") as running:
+        yield running.address
+
+
+@pytest.fixture(scope="session")
+def graph_server(isolated_environment):
+    """The address of a server that runs the DALI graph on the CPU."""
+    with Server("/", "--engine", "dali", "--threads", 2) as running:
+        yield running.address
+
+
+@pytest.fixture(params=["server", "graph_server"], ids=["tuned", "graph"])
+def any_server(request):
+    """Each engine in turn."""
+    return request.getfixturevalue(request.param)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from feedline_loader.engines.choice import count_gpus
+        from feedline_protocol.errors import ServerError
+
+        try:
+            count_gpus()
+        except ServerError as why:
+            pytest.skip(str(why))
