@@ -1,6 +1,7 @@
 """The base of all recipe parts: frozen data, checked against its annotations when it is made."""
 
 import functools
+import math
 import os
 import reprlib
 from collections.abc import Iterable
@@ -29,6 +30,9 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
                 checked = msgspec.convert(_plain(value), annotation)
             except msgspec.ValidationError as error:
                 self.refuse(name, _rule(annotation, error))
+            numbers = checked if isinstance(checked, tuple) else (checked,)
+            if any(isinstance(n, float) and not math.isfinite(n) for n in numbers):
+                self.refuse(name, "must be finite")
             msgspec.structs.force_setattr(self, name, checked)
         self.check()
 

@@ -86,6 +86,8 @@ class Sessions:
         for session in self:
             if now - session.last_heard > self._options.client_timeout:
                 self.close(session, "it fell silent")
+            elif session.slots is not None:
+                session.slots.trim(self._options.client_timeout / 4)
         for channel, since in list(self._strangers.items()):
             if now - since > _SECONDS_TO_SHOW_TOKEN:
                 self._hang_up(channel)

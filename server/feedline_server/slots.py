@@ -1,11 +1,13 @@
 """Shared memory for batches. It has no names, so no kill can leave any behind."""
 
+import contextlib
 import fcntl
 import itertools
 import math
 import mmap
 import os
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,6 +47,8 @@ class Slot:
     memory: Array
     descriptor: int | None
     """Open until it has been passed to the client."""
+    mapping: mmap.mmap
+    free_since: float = 0.0
 
     @classmethod
     def create(cls, id: int, size: int) -> "Slot":
@@ -57,7 +61,7 @@ class Slot:
         except OSError:
             os.close(descriptor)
             raise
-        return cls(id, np.frombuffer(mapping, np.uint8), descriptor)
+        return cls(id, np.frombuffer(mapping, np.uint8), descriptor, mapping)
 
     def close_descriptor(self) -> None:
         descriptor, self.descriptor = self.descriptor, None
@@ -85,7 +89,8 @@ class SlotPool:
                 return None
             fitting = [slot for slot in self._free if len(slot.memory) >= size]
             if fitting:
-                best = min(fitting, key=lambda slot: len(slot.memory))
+                # The latest of the smallest, so that those not needed fall idle.
+                best = min(reversed(fitting), key=lambda slot: len(slot.memory))
                 self._free = [slot for slot in self._free if slot is not best]
                 return best
             if len(self._slots) >= MOST_SLOTS:
@@ -113,7 +118,7 @@ class SlotPool:
         """Slots that were taken but never reached the client."""
         with self._lock:
             if not self._closed:
-                self._free += slots
+                self._set_free(slots)
 
     def hand_over(self, slots: Sequence[Slot]) -> None:
         with self._lock:
@@ -121,9 +126,19 @@ class SlotPool:
 
     def release(self, ids: Sequence[int]) -> None:
         with self._lock:
-            for id in self._with_client.intersection(ids):
-                self._with_client.remove(id)
-                self._free.append(self._slots[id])
+            released = self._with_client.intersection(ids)
+            self._with_client -= released
+            self._set_free([self._slots[id] for id in released])
+
+    def trim(self, idle_seconds: float) -> None:
+        """Give the system back the slots that have not been needed for a while."""
+        with self._lock:
+            while self._free and time.monotonic() - self._free[0].free_since > idle_seconds:
+                slot = self._free.pop(0)
+                # The client keeps its mapping until its next batch; this frees the pages now.
+                with contextlib.suppress(OSError):
+                    slot.mapping.madvise(mmap.MADV_REMOVE)
+                self._retire(slot)
 
     def take_retired(self) -> tuple[int, ...]:
         with self._lock:
@@ -138,6 +153,11 @@ class SlotPool:
             self._with_client.clear()
             for slot in list(self._slots.values()):
                 self._retire(slot)
+
+    def _set_free(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            slot.free_since = time.monotonic()
+        self._free += slots
 
     def _retire(self, slot: Slot) -> None:
         del self._slots[slot.id]

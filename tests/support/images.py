@@ -30,3 +30,14 @@ def write_class_folders(root, count=24, classes=3):
         picture(index, 70 + index * 7 % 60, 64 + index * 13 % 90).save(path, quality=90)
         paths.append(path)
     return paths
+
+
+def write_learnable_folders(root, per_class=32):
+    """Three classes that differ in their strongest colour."""
+    for label, name in enumerate(["0_red", "1_green", "2_blue"]):
+        (root / name).mkdir(parents=True)
+        for index in range(per_class):
+            pixels = np.asarray(picture(1000 * label + index, 48, 64)) // 2
+            pixels[..., label] += 120
+            Image.fromarray(pixels).save(root / name / f"{index:03}.jpg")
+    return root
