@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from feedline._peers import PeerCheck
 from feedline._prefetch import Prefetch, Request
 from feedline._progress import Progress
 from feedline._schedule import Place, Schedule, Step
@@ -41,7 +42,7 @@ class Feed:
         self._process = os.getpid()
 
     def one_pass(
-        self, progress: Progress, tally: Tally, hand_over: Callable[[Any], Any]
+        self, progress: Progress, tally: Tally, peers: PeerCheck, hand_over: Callable[[Any], Any]
     ) -> Iterator[Any]:
         start, ticket = progress.begin_pass()
         if self.schedule.steps_from(start) == 0:
@@ -50,6 +51,7 @@ class Feed:
         ended = False
         try:
             while not ended:
+                peers.poll()
                 try:
                     request = window.take()
                 except StopIteration:

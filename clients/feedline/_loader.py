@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline._feed import Feed
 from feedline._order import Order
+from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
 from feedline._ranks import Ranks, find_ranks, torch_ranks
 from feedline._sampler import SamplerSchedule
@@ -39,6 +40,7 @@ class Loader:
         collate_fn: Takes the list of samples, and its result is the batch.
         batch_sampler: This rank's batches as lists of ids, in place of the recipe's order.
         timeout: Seconds to wait with no server answering.
+        key: A client's key file from `feedline keygen`. By default FEEDLINE_KEY.
         server_options: The private server's settings, named as `feedline serve`'s flags are.
         prefetch: Batches to ask for ahead; by default what keeps the servers busy.
         shared_memory: False makes batches travel as ZeroMQ frames even on one host.
@@ -47,6 +49,7 @@ class Loader:
 
     _connection: Connection | None
     _feed: Feed | None
+    _peers: PeerCheck | None
     _closer: Callable[[], object] | None
 
     def __init__(
@@ -62,6 +65,7 @@ class Loader:
         collate_fn: Callable[[Any], Any] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         timeout: float = 60.0,
+        key: str | os.PathLike[str] | None = None,
         server_options: Mapping[str, Any] | None = None,
         prefetch: int | None = None,
         shared_memory: bool = True,
@@ -79,7 +83,7 @@ class Loader:
         self.repeat = repeat
         self.output = output
         self.collate_fn = collate_fn
-        self._target = Target.of(server, server_options, timeout, shared_memory)
+        self._target = Target.of(server, server_options, timeout, shared_memory, key)
         self._given_ranks = (rank, world_size)
         self._ranks: Ranks | None = None
         self._user_sampler = batch_sampler
@@ -88,11 +92,15 @@ class Loader:
         self._progress = Progress(start_epoch, repeat)
         self._tally = Tally(recipe)
         self._data: DatasetInfo | None = None
+        note_recipe(recipe)
         self._forget_connection()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is bound at the first next(): set_epoch may follow iter().
-        yield from self._started().one_pass(self._progress, self._tally, self._hand_over)
+        feed = self._started()
+        if self._peers is None:
+            self._peers = PeerCheck(self._checked_ranks(), self.recipe, self._identity())
+        yield from feed.one_pass(self._progress, self._tally, self._peers, self._hand_over)
 
     def __len__(self) -> int:
         """The batches that this rank gets in one epoch."""
@@ -193,7 +201,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned rank gets, finds its own rank and makes its own connection."""
-        live = ("_connection", "_feed", "_closer", "_starting", "_ranks")
+        live = ("_connection", "_feed", "_closer", "_starting", "_ranks", "_peers")
         return {**self.__dict__, **dict.fromkeys(live)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -220,6 +228,7 @@ class Loader:
     def _forget_connection(self) -> None:
         self._process = os.getpid()
         self._starting = threading.RLock()
+        self._peers = None
         self._connection = self._feed = self._closer = None
 
     def _checked_ranks(self) -> Ranks:
@@ -293,7 +302,7 @@ class Loader:
                     self._schedule(order, ranks),
                     shape if stage is None else lambda step, answer: stage(shape(step, answer)),
                     shape_ahead=bool(stage or self.collate_fn),
-                    num_samples=order.count,
+                    num_samples=order.count // ranks.world_size,
                     repeat=self.repeat,
                     prefetch=self._prefetch,
                 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline_loader.draws import Draws
 from feedline_loader.engines.base import Engine, EngineFailure, Runner
-from feedline_loader.engines.steps import Allocate, ImageJob, Output
+from feedline_loader.engines.steps import Allocate, ImageJob, Output, Resample
 from feedline_loader.failures import BadRows
 from feedline_loader.images.prepare import transcode
 from feedline_loader.limits import DataLimits
@@ -57,7 +57,7 @@ class Assembler:
             rows = self._source.read(ids, list(self._columns))
         if rows.errors:
             raise BadRows(rows.errors)
-        batch = Workspace(rows.columns)
+        batch = Workspace(rows.columns, self._limits)
         with watch.timing("plan"):
             jobs = [
                 (self._plan(column, loader, programs, batch, draws), runner)
@@ -101,6 +101,9 @@ class Assembler:
         )
         size += rows * sum(op.op.bytes_made() for each in self.programs for op in each.value_ops)
         self._limits.check_batch(rows, size)
+        for view in (view for job in jobs for view in job.views.values()):
+            sizes = [view.size, *(step.size for step in view.steps if isinstance(step, Resample))]
+            self._limits.check_pixels(max(int(each.prod(axis=1).max()) for each in sizes))
 
     def _run(self, job: ImageJob, runner: Runner, allocate: Allocate) -> dict[str, Output]:
         outputs = {name: view.allocate(allocate) for name, view in job.views.items()}

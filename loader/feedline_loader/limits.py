@@ -17,3 +17,10 @@ class DataLimits:
                 f"{rows} samples would take {size:,} bytes, and the server's --max-batch-bytes "
                 f"is {self.max_batch_bytes:,}. Use smaller batches, or raise the limit."
             )
+
+    def check_pixels(self, pixels: int) -> None:
+        if pixels > self.max_pixels:
+            raise LimitError(
+                f"The recipe makes an image of {pixels:,} pixels, and the server's --max-pixels "
+                f"is {self.max_pixels:,}. Use a smaller size, or raise the limit."
+            )

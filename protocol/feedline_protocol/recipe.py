@@ -74,7 +74,7 @@ class Recipe(Spec, frozen=True):
     last_batch: LastBatch = "partial"
     on_error: OnError = "raise"
     error_budget: NonNegative | Probability | None = None
-    """Bad samples allowed in an epoch, as a count or a share; by default 10 or 1% if more."""
+    """Bad samples a rank may meet in an epoch: a count or a share. By default 10, or 1% if more."""
 
     def check(self) -> None:
         if not self.fields:

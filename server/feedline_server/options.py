@@ -37,6 +37,14 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bind: Annotated[
         tuple[str, ...], _about("A tcp:// or ipc:// address to listen on; repeatable.")
     ] = (DEFAULT_ADDRESS,)
+    keys: Annotated[
+        str, _about("A folder from `feedline keygen`. Only its clients may connect, encrypted.")
+    ] = ""
+    insecure: Annotated[bool, _about("Allow listening beyond loopback without keys.")] = False
+    socket_mode: Annotated[
+        str,
+        _about("Who may open socket files and shared memory, in octal.", pattern="^0?[0-7]{3}$"),
+    ] = "600"
     device: Annotated[str, _about("auto, cpu, gpu or gpu:N.")] = "auto"
     engine: Annotated[
         Literal["auto", "tuned", "dali"], _about("On the CPU: the tuned path, or the DALI graph.")
@@ -68,6 +76,10 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = 64
     max_clients: Annotated[int, _about("The most clients at once.", ge=1)] = 1024
     max_recipes: Annotated[int, _about("The most recipes open at once.", ge=1)] = 256
+
+    @property
+    def permissions(self) -> int:
+        return int(self.socket_mode, 8)
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "ServerOptions":

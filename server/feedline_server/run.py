@@ -58,8 +58,8 @@ def serve(
     engine = choice.engine
     log.info("Engine %s on %d threads, because %s", engine.name, engine.threads, choice.reason)
     with ExitStack() as stack:
-        endpoint = stack.enter_context(closing(Endpoint(options)))
         loop = stack.enter_context(closing(Loop()))
+        endpoint = stack.enter_context(closing(Endpoint(options, loop)))
         listener = None
         if options.shared_memory:
             listener = stack.enter_context(closing(_slot_listener(options, endpoint)))
@@ -95,7 +95,7 @@ def _slot_listener(options: ServerOptions, endpoint: Endpoint) -> SlotListener:
         name = key_of(os.uname().nodename, *endpoint.addresses)
         path = Path(options.socket_dir).absolute() / f"feedline-{name:016x}.slots"
     try:
-        return SlotListener(path)
+        return SlotListener(path, options.permissions)
     except OSError as error:
         raise ServerError(
             f"Cannot make the shared-memory socket {path}: {error}. Choose another --socket-dir."

@@ -42,7 +42,7 @@ class Connection:
             private = PrivateServer.acquire(target.server_options, node_ranks(ranks))
         addresses = (private.address,) if private else target.addresses
         opening = {"recipe": recipe.to_dict(), "base": target.working_folder if private else None}
-        self._dispatcher = Dispatcher(addresses, opening, target.shared_memory, private, expected)
+        self._dispatcher = Dispatcher(addresses, opening, target, private, expected)
         self._thread = threading.Thread(target=self._dispatcher.run, name="feedline", daemon=True)
         self._thread.start()
 
@@ -87,16 +87,16 @@ class Connection:
                 else max(_POLL_SECONDS, min(*silences, SUSPECT_SECONDS))
             )
             addresses = ", ".join(link.address for link in links)
+            cause = next(filter(None, (link.refusal or link.line.doubt() for link in links)), None)
             if waited >= self._timeout:
-                raise next((link.refusal for link in links if link.refusal), None) or (
-                    ServerUnavailableError(
-                        f"No server has answered at {addresses} for {self._timeout:g} seconds. "
-                        "Start one with `feedline serve`, check the address, or raise timeout=."
-                    )
+                raise cause or ServerUnavailableError(
+                    f"No server has answered at {addresses} for {self._timeout:g} seconds. "
+                    "Start one with `feedline serve`, check the address, or raise timeout=."
                 )
             if waited >= _QUIET_SECONDS and not has_said_so:
                 has_said_so = True
-                warn(f"No server answers at {addresses}; waiting up to {self._timeout:g} seconds.")
+                news = cause or f"No server answers at {addresses}."
+                warn(f"{news} Waiting up to {self._timeout:g} seconds.")
 
     def close(self) -> None:
         if os.getpid() != self._process:

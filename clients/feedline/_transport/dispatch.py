@@ -12,6 +12,7 @@ import zmq
 from feedline._state import data_differences
 from feedline._transport.link import Job, Link
 from feedline._transport.private import PrivateServer
+from feedline._transport.target import Target
 from feedline._transport.unpacking import Answer
 from feedline_protocol import messages
 from feedline_protocol.errors import FeedlineError, ServerError, StateError
@@ -27,7 +28,7 @@ class Dispatcher:
         self,
         addresses: tuple[str, ...],
         opening: dict[str, Any],
-        shared_memory: bool,
+        target: Target,
         private: PrivateServer | None,
         expected: messages.DatasetInfo | None,
     ) -> None:
@@ -46,7 +47,7 @@ class Dispatcher:
         self._rope.setblocking(False)
         # A context of its own, since a shared one would not survive a fork.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self.links = [Link(self._context, each, opening, shared_memory, self) for each in addresses]
+        self.links = [Link(self._context, each, opening, target, self) for each in addresses]
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -115,12 +116,12 @@ class Dispatcher:
         poller = zmq.Poller()
         poller.register(self._bell.fileno(), zmq.POLLIN)
         for link in self.links:
-            poller.register(link.socket, zmq.POLLIN)
+            poller.register(link.line.socket, zmq.POLLIN)
         ready = dict(poller.poll(int(1000 * _TICK_SECONDS)))
         if self._bell.fileno() in ready:
             self._bell.recv(65536)
         for link in self.links:
-            if link.socket in ready:
+            if link.line.socket in ready:
                 link.receive()
 
     def _tick(self, seconds: float) -> None:

@@ -10,14 +10,15 @@ from typing import Any, Protocol
 
 import zmq
 
+from feedline._transport.dialing import Line
 from feedline._transport.slots import SlotTable
+from feedline._transport.target import Target
 from feedline._transport.unpacking import Answer, unpack
 from feedline_protocol import framing, messages
 from feedline_protocol.errors import (
     FeedlineError,
     LimitError,
     ProtocolError,
-    RecipeError,
     error_named,
 )
 
@@ -50,7 +51,7 @@ class Link:
         context: zmq.Context[zmq.Socket[bytes]],
         address: str,
         opening: dict[str, Any],
-        shared_memory: bool,
+        target: Target,
         owner: Owner,
     ) -> None:
         self.address = address
@@ -63,13 +64,15 @@ class Link:
         """Seconds a batch lately, while it had work."""
         self._context = context
         self._opening = opening
-        self._shared_memory = shared_memory
+        self._key = target.key
+        self._shared_memory = target.shared_memory
         self._owner = owner
         self._ids = itertools.count(1)
         self._slots: SlotTable | None = None
         self._redial_at = _FIRST_REDIAL_SECONDS
         self._busy_since = self._since_ping = self._since_refusal = 0.0
-        self._dial()
+        self.line = Line(context, address, self._key)
+        self._greet()
 
     @property
     def is_alive(self) -> bool:
@@ -111,21 +114,22 @@ class Link:
         if was_alive and not self.is_alive:
             self._owner.notice(f"The server at {self.address} has stopped answering.")
             self._owner.on_abandoned(list(self.jobs.values()))
-        if self.refusal is not None:
+        if rejection := self.line.rejection():
+            self.refuse(rejection)
+        elif self.refusal is not None:
             self._since_refusal += seconds
             if self._since_refusal > _RETRY_REFUSAL_SECONDS:
-                self._greet()
+                self._redial()
         if self.silence > self._redial_at:
             # After a cut link TCP retries ever more rarely; a new connection is quicker.
             self._redial_at = self.silence + min(max(self.silence, _FIRST_REDIAL_SECONDS), 60)
-            self.socket.close(linger=0)
-            self._dial()
+            self._redial()
         elif min(self._since_ping, self.silence) >= _PING_SECONDS or self._since_ping >= 1:
             self._since_ping = 0.0
             self._send(messages.Ping(next(self._ids), self._released()))
 
     def receive(self) -> None:
-        frames = [frame.buffer for frame in self.socket.recv_multipart(copy=False)]
+        frames = [frame.buffer for frame in self.line.socket.recv_multipart(copy=False)]
         self.has_answered, self.silence, self._redial_at = True, 0.0, _FIRST_REDIAL_SECONDS
         try:
             reply = framing.decode_reply(frames)
@@ -143,7 +147,7 @@ class Link:
     def close(self) -> None:
         if self.is_alive:
             self._send(messages.Close(next(self._ids)))
-        self.socket.close(linger=200 if self.is_alive else 0)
+        self.line.close(200 if self.is_alive else 0)
         self._drop_slots()
 
     def _handle(self, reply: messages.Reply, frames: list[memoryview]) -> None:
@@ -189,16 +193,9 @@ class Link:
             self.pace = 0.8 * self.pace + 0.2 * took if self.pace else took
             self._owner.on_outcome(job, answer)
 
-    def _dial(self) -> None:
-        self.socket: zmq.Socket[bytes] = self._context.socket(zmq.DEALER)
-        self.socket.linger = 0
-        self.socket.reconnect_ivl = 50
-        self.socket.reconnect_ivl_max = 500
-        self.socket.ipv6 = "[" in self.address
-        try:
-            self.socket.connect(self.address)
-        except zmq.ZMQError as error:
-            raise RecipeError(f"Cannot use the address {self.address}: {error.strerror}.") from None
+    def _redial(self) -> None:
+        self.line.close(0)
+        self.line = Line(self._context, self.address, self._key)
         self._greet()
 
     def _greet(self) -> None:
@@ -230,7 +227,7 @@ class Link:
                 f"{self.address} is {limit:,}. Send less, or raise the limit."
             )
         try:
-            self.socket.send_multipart(frames, zmq.NOBLOCK)
+            self.line.socket.send_multipart(frames, zmq.NOBLOCK)
         except zmq.Again:
             # Its queue is full, so it has long been away. The next tick dials again.
             self._redial_at = 0.0

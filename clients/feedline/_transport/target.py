@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from feedline_protocol.errors import RecipeError
+from feedline_protocol.errors import AccessError, RecipeError
+from feedline_protocol.keys import ClientKey, decode_key
 
 _ADDRESS = re.compile(r"tcp://[^/\s]+:\d+|ipc://.+")
 
@@ -19,6 +21,7 @@ class Target:
     timeout: float
     shared_memory: bool
     working_folder: str
+    key: ClientKey | None = field(repr=False)
 
     @classmethod
     def of(
@@ -27,6 +30,7 @@ class Target:
         server_options: Mapping[str, Any] | None,
         timeout: float,
         shared_memory: bool,
+        key: str | os.PathLike[str] | None,
     ) -> "Target":
         if server is None:
             listed = os.environ.get("FEEDLINE_SERVER", "").split(",")
@@ -46,4 +50,18 @@ class Target:
         if not timeout > 0:
             raise RecipeError(f"timeout must be more than 0 seconds, but is {timeout}.")
         options = {name.replace("-", "_"): value for name, value in (server_options or {}).items()}
-        return cls(tuple(dict.fromkeys(addresses)), options, timeout, shared_memory, os.getcwd())
+        # A private server has none: only its owner can open its socket.
+        client_key = _read_key(key or os.environ.get("FEEDLINE_KEY")) if addresses else None
+        unique = tuple(dict.fromkeys(addresses))
+        return cls(unique, options, timeout, shared_memory, os.getcwd(), client_key)
+
+
+def _read_key(path: str | os.PathLike[str] | None) -> ClientKey | None:
+    if not path:
+        return None
+    try:
+        return decode_key(Path(path).read_bytes(), ClientKey, path)
+    except OSError as error:
+        raise AccessError(
+            f"Cannot read the key {path}: {error.strerror}. Check key= and FEEDLINE_KEY."
+        ) from None

@@ -43,6 +43,7 @@ def pad(op: ops.Pad, column: Column, scope: Scope) -> Column:
                     for row in too_long
                 }
             )
+    scope.batch.limits.check_batch(len(rows), len(rows) * int(shape.prod()) * rows[0].itemsize)
     padded = np.full((len(rows), *shape), _filler(op, rows, scope))
     for target, row in zip(padded, rows, strict=True):
         target[tuple(map(slice, row.shape))] = row

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_loader.draws import Draws
+from feedline_loader.limits import DataLimits
 from feedline_loader.plan import ImagePlan
 from feedline_loader.sources.base import Column
 from feedline_protocol.ops.base import BaseOp
@@ -21,6 +22,7 @@ class Workspace:
 
     columns: dict[str, Column]
     """As the source gave them."""
+    limits: DataLimits = field(default_factory=DataLimits)
     plans: dict[str, ImagePlan] = field(default_factory=dict)
     kept_boxes: dict[str, list[NDArray[np.bool_]]] = field(default_factory=dict)
     outputs: dict[str, Column] = field(default_factory=dict)

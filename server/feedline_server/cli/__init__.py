@@ -2,6 +2,8 @@
 
 import typer
 
+from feedline_server.cli.bench.command import bench
+from feedline_server.cli.keygen import keygen
 from feedline_server.cli.serve import serve
 
 app = typer.Typer(
@@ -12,3 +14,5 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 app.command()(serve)
+app.command()(bench)
+app.command()(keygen)

@@ -1,0 +1,57 @@
+"""The files that `feedline keygen` writes: JSON, with CURVE keys in ZeroMQ's Z85 text."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from feedline_protocol.errors import AccessError
+
+KEY_VERSION = 1
+
+Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
+
+
+class KeyFile(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    version: int = KEY_VERSION
+    public: Z85
+
+
+class ServerKey(KeyFile, frozen=True, tag="server"):
+    secret: Z85
+
+
+class ClientKey(KeyFile, frozen=True, tag="client"):
+    """All that a client needs, in one file."""
+
+    secret: Z85
+    server_public: Z85
+
+
+class AllowedClient(KeyFile, frozen=True, tag="allowed client"):
+    pass
+
+
+Key = TypeVar("Key", bound=KeyFile)
+
+
+class _Header(msgspec.Struct):
+    version: int
+    kind: str
+
+
+def encode_key(key: KeyFile) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(key)) + b"\n"
+
+
+def decode_key(content: bytes, kind: type[Key], path: object) -> Key:
+    """No error quotes the content, which may be a secret."""
+    wanted = kind.__struct_config__.tag
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+        if header.version > KEY_VERSION:
+            raise AccessError(f"{path} has key format version {header.version}. Upgrade Feedline.")
+        if header.kind == wanted:
+            return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        pass
+    raise AccessError(f"{path} is not a Feedline {wanted} key. `feedline keygen` makes one.")
