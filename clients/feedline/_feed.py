@@ -14,7 +14,7 @@ from feedline._shaping import NOTHING
 from feedline._tally import Tally
 from feedline._transport.connection import Connection
 from feedline._transport.unpacking import Answer
-from feedline_protocol.errors import ServerError
+from feedline_protocol.errors import BatchError, FeedlineError, SampleError
 
 Shape = Callable[[Step, Answer], Any]
 
@@ -59,14 +59,16 @@ class Feed:
                 after = request.step.after
                 result = [hand_over(self._finish(request, tally))]
                 del request
-                progress.advance(ticket, after)
+                progress.advance(ticket, after, handed_over=result[0] is not NOTHING)
                 if ended := after.ends_pass(self._repeat):
                     # Now, since a trainer that knows the length never asks for one more.
                     self._park(window, Place.start_of(after.epoch + 1))
                 if result[0] is not NOTHING:
                     # Popped, so that this frame does not keep the batch's memory from reuse.
                     yield result.pop()
-        except (ServerError, KeyboardInterrupt):
+        except (SampleError, BatchError):
+            raise
+        except (FeedlineError, KeyboardInterrupt):
             progress.interrupt(ticket)
             raise
         finally:

@@ -1,31 +1,27 @@
 """What the server does with each request. It runs on the loop's thread; work runs on others."""
 
-import logging
 import threading
 import time
 from functools import partial
 from typing import Any
 
-import msgspec
 import zmq
 
 from feedline_loader.engines.base import Engine
-from feedline_loader.engines.steps import Array
 from feedline_protocol import framing, messages
-from feedline_protocol.errors import FeedlineError, LimitError, ProtocolError
-from feedline_protocol.keyed import Ids
+from feedline_protocol.errors import LimitError, ProtocolError
 from feedline_protocol.recipe import Recipe
 from feedline_server.catalog import Catalog, OpenRecipe
-from feedline_server.handoff import SlotListener, send_new_slots
+from feedline_server.failures import failure
+from feedline_server.fetching import Fetching
+from feedline_server.handoff import SlotListener
 from feedline_server.loop import Loop
 from feedline_server.options import ServerOptions
-from feedline_server.packing import pack
-from feedline_server.scheduler import Scheduler, Task
+from feedline_server.scheduler import Scheduler
 from feedline_server.session import Session
 from feedline_server.sessions import Sessions
-from feedline_server.slots import Lease
-
-log = logging.getLogger("feedline")
+from feedline_server.sharing import Sharing
+from feedline_server.wire import Wire
 
 _SECONDS_BETWEEN_PROGRESS = 0.25
 
@@ -50,12 +46,15 @@ class Service:
         # One worker more than the engine can use, to read while the others compute.
         self._scheduler = Scheduler(engine.batches_in_flight(1) + 1)
         self._started = time.monotonic()
-        self._samples_served = 0
+        self._sharing = Sharing(options.share_window)
+        self._fetching = Fetching(self._sessions, self._scheduler, self._sharing, loop)
+        self._openings = 0
         loop.watch(router, self._receive)
 
     def tidy(self) -> None:
         self._sessions.expire()
         self._catalog.evict_idle()
+        self._sharing.expire()
 
     def stop(self) -> None:
         for session in self._sessions:
@@ -64,7 +63,7 @@ class Service:
 
     def _receive(self) -> None:
         route, *frames = self._router.recv_multipart(copy=False)
-        id = 0
+        parts = [frame.buffer for frame in frames]
         try:
             if (size := sum(map(len, frames))) > self._options.max_message_bytes:
                 raise LimitError(
@@ -73,11 +72,11 @@ class Service:
                 )
             request = framing.decode_request([frame.buffer for frame in frames])
             id = request.id
-            self._handle(route.bytes, request)
+            self._handle(route.bytes, request, frames[0])
         except Exception as error:
-            self._sessions.send(route.bytes, failure(id, error))
+            self._sessions.send(route.bytes, failure(framing.id_of(parts), error))
 
-    def _handle(self, route: bytes, request: messages.Request) -> None:
+    def _handle(self, route: bytes, request: messages.Request, frame: zmq.Frame) -> None:
         send = partial(self._sessions.send, route)
         session = self._sessions.find(route)
         if session is not None:
@@ -88,7 +87,8 @@ class Service:
             case messages.Status():
                 send(messages.StatusReply(request.id, self._status()))
             case messages.Hello():
-                send(self._welcome(request.id, self._sessions.start(route, request.name)))
+                session = self._sessions.start(route, request.name, Wire.of(frame))
+                send(self._welcome(request.id, session))
             case _ if session is None:
                 send(messages.Failure(request.id, messages.SESSION_LOST, "Send a hello first."))
             case messages.Ping():
@@ -114,6 +114,13 @@ class Service:
     def _start_opening(self, session: Session, request: messages.Open) -> None:
         if session.is_opening or session.recipe:
             raise ProtocolError("A session opens one recipe. Send a new hello for another.")
+        # A scan outlasts its session, so the number of sessions does not bound the scans.
+        if self._openings >= self._options.max_clients:
+            raise LimitError(
+                f"{self._openings} recipes are being opened, which is the server's "
+                "--max-clients. Try again later, or raise the limit."
+            )
+        self._openings += 1
         session.is_opening = True
         threading.Thread(target=self._open, args=(session, request), daemon=True).start()
 
@@ -133,7 +140,9 @@ class Service:
             recipe = Recipe.from_dict(request.recipe)
             entry = self._catalog.acquire(recipe, request.base, report)
             window = self._engine.batches_in_flight(recipe.batch_size or 1) + 1
-            reply = messages.Opened(request.id, entry.maker.info, self._engine.name, window)
+            reply = messages.Opened(
+                request.id, entry.maker.info, self._engine.name, window, entry.maker.finishings
+            )
         except Exception as error:
             reply = failure(request.id, error)
         self._loop.call_soon(partial(self._finish_opening, session, entry, reply))
@@ -141,6 +150,7 @@ class Service:
     def _finish_opening(
         self, session: Session, entry: OpenRecipe | None, reply: messages.Message
     ) -> None:
+        self._openings -= 1
         session.is_opening, session.recipe = False, entry
         if session.is_closed:
             self._forget(session)
@@ -156,69 +166,37 @@ class Service:
             )
         rows = framing.decode_rows(request.rows)
         session.recipe.maker.check_rows(rows)
-        session.open_requests += 1
-        make = partial(self._make_batch, session, session.recipe, request.id, rows)
-        self._scheduler.submit(session, Task(request.id, len(rows), make))
+        self._fetching.start(session, request, rows)
 
-    def _make_batch(self, session: Session, entry: OpenRecipe, id: int, rows: Ids) -> None:
-        lease = Lease(session.slots)
-        reply: messages.Message
+    def _answer(self, session: Session, reply: messages.Message) -> None:
+        if session.is_closed:
+            return
         try:
-            reply, frames = pack(id, entry.maker.make(rows, lease.allocate), lease)
-        except Exception as error:
-            lease.keep_only(set())
-            reply, frames = failure(id, error), []
-        self._loop.call_soon(partial(self._deliver, session, reply, frames, lease))
-
-    def _deliver(
-        self, session: Session, reply: messages.Message, frames: list[Array], lease: Lease
-    ) -> None:
-        session.open_requests -= 1
-        if isinstance(reply, messages.BatchReply) and not session.is_closed:
-            session.samples_served += len(reply.names)
-            session.bad_samples += len(reply.bad)
-            self._samples_served += len(reply.names)
-            reply = self._with_slots(session, reply, lease)
-        self._answer(session, reply, frames)
-
-    def _with_slots(
-        self, session: Session, reply: messages.BatchReply, lease: Lease
-    ) -> messages.BatchReply:
-        if session.slots is None or session.slot_channel is None:
-            return reply
-        try:
-            send_new_slots(session.slot_channel, lease.slots)
-        except OSError:
-            self._sessions.close(session, "it takes no more shared memory")
-        session.slots.hand_over(lease.slots)
-        warnings = []
-        if lease.shortage and not session.warned_of_shortage:
-            session.warned_of_shortage = True
-            warnings.append(
-                f"Shared memory is short ({lease.shortage}), so some batches travel as ZeroMQ "
-                "frames, which is slower. Keep fewer batches, or give the server more."
-            )
-            log.warning(warnings[0])
-        return msgspec.structs.replace(
-            reply, retired=session.slots.take_retired(), warnings=tuple(warnings)
-        )
-
-    def _answer(self, session: Session, reply: messages.Message, frames: Any = ()) -> None:
-        if not session.is_closed:
-            self._sessions.send(session.route, reply, frames)
+            self._sessions.send(session.route, reply)
+        except (TypeError, ValueError, OverflowError) as error:
+            # A value that msgpack cannot carry must not end the loop that serves everyone.
+            self._sessions.send(session.route, failure(reply.id, error))
 
     def _forget(self, session: Session) -> None:
         self._scheduler.forget(session)
         entry, session.recipe = session.recipe, None
         if entry is not None:
             self._catalog.release(entry)
+            if entry.users < 2:
+                self._sharing.stop_for(entry.number)
 
     def _status(self) -> dict[str, Any]:
         return {
             "engine": self._engine.name,
             "threads": self._engine.threads,
             "uptime_seconds": time.monotonic() - self._started,
-            "samples_served": self._samples_served,
+            "samples_served": self._fetching.samples_served,
+            "bad_samples": self._fetching.bad_samples,
+            "batches_shared": self._sharing.batches_shared,
+            "cache": {
+                name: int(getattr(self._engine.cache, name, 0))
+                for name in ("capacity", "used", "hits", "misses")
+            },
             "cpu_seconds": time.process_time(),
             "open_recipes": len(self._catalog),
             "shared_memory_bytes": self._sessions.budget.used,
@@ -233,11 +211,3 @@ class Service:
                 for session in self._sessions
             ],
         }
-
-
-def failure(id: int, error: Exception) -> messages.Failure:
-    if isinstance(error, FeedlineError):
-        return messages.Failure(id, type(error).__name__, framing.sendable(str(error)))
-    log.error("A request failed", exc_info=error)
-    message = f"The server failed with {error!r}. Its log has the details."
-    return messages.Failure(id, "ServerError", framing.sendable(message))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from feedline_server.catalog import OpenRecipe
 from feedline_server.slots import SlotPool
+from feedline_server.wire import Wire
 
 
 @dataclass(eq=False)
@@ -14,6 +15,7 @@ class Session:
     route: bytes
     """ZeroMQ's name for the client's socket."""
     name: str
+    wire: Wire | None = None
     token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     last_heard: float = field(default_factory=time.monotonic)
     recipe: OpenRecipe | None = None

@@ -17,6 +17,7 @@ from feedline_server.loop import Loop
 from feedline_server.options import ServerOptions
 from feedline_server.session import Session
 from feedline_server.slots import SharedMemoryBudget, SlotPool
+from feedline_server.wire import Wire
 
 log = logging.getLogger("feedline")
 
@@ -48,7 +49,7 @@ class Sessions:
     def find(self, route: bytes) -> Session | None:
         return self._by_route.get(route)
 
-    def start(self, route: bytes, name: str) -> Session:
+    def start(self, route: bytes, name: str, wire: Wire | None) -> Session:
         if earlier := self.find(route):
             self.close(earlier, "it started again")
         if len(self._by_route) >= self._options.max_clients:
@@ -56,7 +57,7 @@ class Sessions:
                 f"The server has {len(self._by_route)} clients, which is its --max-clients. "
                 "Close some loaders, or raise the limit."
             )
-        session = self._by_route[route] = Session(route, name)
+        session = self._by_route[route] = Session(route, name, wire)
         return session
 
     def send(self, route: bytes, message: Message, arrays: Sequence[Any] = ()) -> None:
@@ -65,9 +66,10 @@ class Sessions:
             self._router.send_multipart(frames, zmq.NOBLOCK, copy=False)
         except zmq.ZMQError as error:
             if session := self.find(route):
-                self.close(
-                    session, "it stopped reading" if error.errno == zmq.EAGAIN else "it left"
-                )
+                if error.errno == zmq.EAGAIN:
+                    self._cut_off(session, "it stopped reading")
+                else:
+                    self.close(session, "it left")
 
     def close(self, session: Session, why: str) -> None:
         if session.is_closed:
@@ -85,12 +87,17 @@ class Sessions:
         now = time.monotonic()
         for session in self:
             if now - session.last_heard > self._options.client_timeout:
-                self.close(session, "it fell silent")
+                self._cut_off(session, "it fell silent")
             elif session.slots is not None:
                 session.slots.trim(self._options.client_timeout / 4)
         for channel, since in list(self._strangers.items()):
             if now - since > _SECONDS_TO_SHOW_TOKEN:
                 self._hang_up(channel)
+
+    def _cut_off(self, session: Session, why: str) -> None:
+        self.close(session, why)
+        if session.wire is not None:
+            session.wire.cut()
 
     def _accept(self, listener: SlotListener) -> None:
         if channel := listener.accept():

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from feedline_loader.cores import cgroup_folders
 from feedline_loader.engines.steps import Array
 from feedline_protocol.framing import aligned_empty
+from feedline_server.memory import spare_bytes
 
 # Smaller arrays travel as frames, so that keeping a batch's labels does not hold a slot.
 SMALLEST_SHARED = 64 << 10
@@ -28,9 +30,13 @@ class SharedMemoryBudget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self._cgroups = cgroup_folders("memory")
         self._lock = threading.Lock()
 
     def take(self, size: int) -> None:
+        # Past this the kernel would not refuse the pages, but kill a process to find them.
+        if size > spare_bytes(self._cgroups):
+            raise OSError("the server's machine or container is nearly out of memory")
         with self._lock:
             if self.used + size > self.limit:
                 raise OSError(f"the server's --shared-memory of {self.limit:,} bytes is used up")

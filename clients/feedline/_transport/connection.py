@@ -1,6 +1,7 @@
 """The trainer's side of the transport: ask for a batch, and wait for it."""
 
 import itertools
+import math
 import os
 import sys
 import threading
@@ -68,6 +69,7 @@ class Connection:
                 "This iterator was started before a fork. Start a new `for` in this process."
             )
         waited, has_said_so, next_line = 0.0, False, time.monotonic() + 1
+        patience = self._timeout
         while True:
             self._pass_on_notices()
             with suppress(NotYet):
@@ -78,6 +80,12 @@ class Connection:
                 if not self._dispatcher.dataset.done() and time.monotonic() > next_line:
                     next_line = time.monotonic() + _SECONDS_BETWEEN_PROGRESS_LINES
                     self._show_progress()
+                elif self._dispatcher.dataset.done() and (patience := patience - _POLL_SECONDS) < 0:
+                    patience = math.inf
+                    warn(
+                        f"A server answers, but has given no batch for {self._timeout:g} seconds. "
+                        "Its storage may hang, or it may be overloaded. Still waiting."
+                    )
                 continue
             # Those that have answered before were silent for a while before they counted as gone.
             silences = [link.silence if link.has_answered else 0 for link in links]

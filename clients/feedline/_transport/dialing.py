@@ -26,6 +26,8 @@ class Line:
         self.socket.linger = 0
         self.socket.reconnect_ivl = 50
         self.socket.reconnect_ivl_max = 500
+        # Left to TCP, the tries over a cut link would come ever more rarely.
+        self.socket.connect_timeout = 4000
         self.socket.ipv6 = "[" in address
         self._events = self.socket.get_monitor_socket(_HANDSHAKES)
         try:

@@ -72,6 +72,7 @@ class Dispatcher:
                     last_tick = time.monotonic()
                 self._settle_opening()
                 self._assign()
+                self._help_out()
             self.failure = ServerError("The loader was closed while this batch was on its way.")
         except FeedlineError as error:
             self.failure = error
@@ -92,6 +93,11 @@ class Dispatcher:
             message = f"The server at {link.address} has other data: {differences[0]}."
             link.refuse(StateError(f"{message} Give all servers the same copy."))
             self.notice(f"{message} It is not used.")
+        if len(engines := {each.opened.engine for each in self.links if each.opened}) > 1:
+            self.notice(
+                f"The servers run different engines ({', '.join(sorted(engines))}), so pixels "
+                "depend slightly on which one made a batch. Give them one --device and --engine."
+            )
 
     def on_progress(self, progress: messages.Progress) -> None:
         self.progress = progress
@@ -163,6 +169,18 @@ class Dispatcher:
                 min(free, key=_expected_wait).fetch(job)
             self._waiting.remove(job)
 
+    def _help_out(self) -> None:
+        """An idle server takes on what another is sitting on, as when its storage hangs."""
+        now = time.monotonic()
+        ready = [link for link in self.links if link.is_ready]
+        for idle in [link for link in ready if not link.jobs]:
+            late = [link for link in ready if link.pace.is_overdue(idle.pace, now)]
+            overdue = {job for link in late for job in link.jobs.values()}
+            in_hand = {job for link in ready if link not in late for job in link.jobs.values()}
+            for job in sorted(overdue - in_hand, key=lambda job: job.number):
+                if idle.has_room:
+                    idle.fetch(job)
+
     def _shut_down(self) -> None:
         unanswered = [*self._waiting, *self._submitted.copy()]
         for link in self.links:
@@ -180,4 +198,4 @@ class Dispatcher:
 
 
 def _expected_wait(link: Link) -> tuple[float, int]:
-    return (len(link.jobs) + 1) * link.pace, len(link.jobs)
+    return (len(link.jobs) + 1) * link.pace.expected(time.monotonic()), len(link.jobs)

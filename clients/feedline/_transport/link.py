@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import zmq
 
 from feedline._transport.dialing import Line
+from feedline._transport.pace import Pace
 from feedline._transport.slots import SlotTable
 from feedline._transport.target import Target
 from feedline._transport.unpacking import Answer, unpack
@@ -60,8 +61,7 @@ class Link:
         self.refusal: FeedlineError | None = None
         self.has_answered = False
         self.silence = 0.0
-        self.pace = 0.0
-        """Seconds a batch lately, while it had work."""
+        self.pace = Pace()
         self._context = context
         self._opening = opening
         self._key = target.key
@@ -70,7 +70,7 @@ class Link:
         self._ids = itertools.count(1)
         self._slots: SlotTable | None = None
         self._redial_at = _FIRST_REDIAL_SECONDS
-        self._busy_since = self._since_ping = self._since_refusal = 0.0
+        self._since_ping = self._since_refusal = 0.0
         self.line = Line(context, address, self._key)
         self._greet()
 
@@ -88,8 +88,6 @@ class Link:
         return len(self.jobs) < max(1, self._welcome.max_open_requests // 2)
 
     def fetch(self, job: Job) -> None:
-        if not self.jobs:
-            self._busy_since = time.monotonic()
         request = messages.Fetch(next(self._ids), job.rows, self._released())
         try:
             self._send(request)
@@ -97,26 +95,27 @@ class Link:
             self._owner.on_outcome(job, error)
         else:
             self.jobs[request.id] = job
+            self.pace.set_busy(True, time.monotonic())
 
     def drop_finished(self) -> None:
         """Withdraw what was cancelled, or what another server has given."""
         for id in [id for id, job in self.jobs.items() if job.future.done()]:
-            del self.jobs[id]
+            if not self.jobs.pop(id).future.cancelled():
+                self.pace.note_overtaken(time.monotonic())
             self._send(messages.Cancel(id))
+        self.pace.set_busy(bool(self.jobs), time.monotonic())
 
     def tick(self, seconds: float) -> None:
         was_alive = self.is_alive
         self.silence += seconds
         self._since_ping += seconds
-        if not self.jobs:
-            # So that a server that once was slow gets another try.
-            self.pace *= 0.8**seconds
+        self.pace.tick(seconds)
         if was_alive and not self.is_alive:
             self._owner.notice(f"The server at {self.address} has stopped answering.")
             self._owner.on_abandoned(list(self.jobs.values()))
         if rejection := self.line.rejection():
             self.refuse(rejection)
-        elif self.refusal is not None:
+        elif self.refusal is not None and not self._is_opening:
             self._since_refusal += seconds
             if self._since_refusal > _RETRY_REFUSAL_SECONDS:
                 self._redial()
@@ -130,6 +129,9 @@ class Link:
 
     def receive(self) -> None:
         frames = [frame.buffer for frame in self.line.socket.recv_multipart(copy=False)]
+        if not self.is_alive:
+            # How long it was away says nothing of its speed.
+            self.pace = Pace()
         self.has_answered, self.silence, self._redial_at = True, 0.0, _FIRST_REDIAL_SECONDS
         try:
             reply = framing.decode_reply(frames)
@@ -141,7 +143,7 @@ class Link:
 
     def refuse(self, error: FeedlineError) -> None:
         """Give up on this server for a while."""
-        self.refusal, self._since_refusal = error, 0.0
+        self.refusal, self._since_refusal, self._is_opening = error, 0.0, False
         self._abandon_jobs()
 
     def close(self) -> None:
@@ -157,12 +159,12 @@ class Link:
             case messages.Progress():
                 self._owner.on_progress(reply)
             case messages.Opened():
-                self.opened = reply
+                self.opened, self.pace, self._is_opening = reply, Pace(), False
                 self._owner.on_opened(self, reply)
             case messages.BatchReply():
                 self._take_batch(reply, frames)
             case messages.Failure(kind=messages.SESSION_LOST):
-                if self.refusal is None:
+                if self.refusal is None or self._is_opening:
                     self._greet()
             case messages.Failure():
                 error = error_named(reply.kind, reply.message)
@@ -172,7 +174,7 @@ class Link:
                     self.refuse(error)
 
     def _open(self, welcome: messages.Welcome) -> None:
-        self._welcome = welcome
+        self._welcome, self._is_opening = welcome, True
         if self._shared_memory and welcome.slot_socket:
             self._slots = SlotTable.attach(welcome.slot_socket, welcome.slot_token)
         self._send(messages.Open(next(self._ids), **self._opening))
@@ -188,9 +190,7 @@ class Link:
             self._greet()
             return
         if job := self.jobs.pop(reply.id, None):
-            now = time.monotonic()
-            took, self._busy_since = now - self._busy_since, now
-            self.pace = 0.8 * self.pace + 0.2 * took if self.pace else took
+            self.pace.note_batch(time.monotonic())
             self._owner.on_outcome(job, answer)
 
     def _redial(self) -> None:
@@ -201,7 +201,7 @@ class Link:
     def _greet(self) -> None:
         self._abandon_jobs()
         self._drop_slots()
-        self.opened = None
+        self.opened, self._is_opening = None, False
         self._since_ping = self._since_refusal = 0.0
         self._hello_id = next(self._ids)
         self._welcome = messages.Welcome(0, max_message_bytes=1024, max_open_requests=1)
