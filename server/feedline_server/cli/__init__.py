@@ -3,7 +3,11 @@
 import typer
 
 from feedline_server.cli.bench.command import bench
+from feedline_server.cli.check import check
+from feedline_server.cli.doctor import doctor
 from feedline_server.cli.keygen import keygen
+from feedline_server.cli.pack import pack
+from feedline_server.cli.peek import peek
 from feedline_server.cli.serve import serve
 
 app = typer.Typer(
@@ -14,5 +18,9 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 app.command()(serve)
+app.command()(peek)
+app.command()(check)
+app.command()(pack)
+app.command()(doctor)
 app.command()(bench)
 app.command()(keygen)
