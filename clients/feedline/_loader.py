@@ -4,16 +4,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from feedline._feed import Feed
+from feedline._legend import Legend
 from feedline._order import Order
 from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
 from feedline._ranks import Ranks, find_ranks, torch_ranks
-from feedline._sampler import SamplerSchedule
+from feedline._sampler import InBatches, SamplerSchedule, user_batches
 from feedline._schedule import RecipeSchedule, Schedule, Step, rows_of
 from feedline._shaping import Output, Shaper
 from feedline._state import Identity, read_state, write_state
@@ -38,12 +40,15 @@ class Loader:
         repeat: How many epochs one `for` joins; None is for ever.
         output: Field names in the shape to deliver, such as `("image", "label")`.
         collate_fn: Takes the list of samples, and its result is the batch.
+        sampler: This rank's ids, which are cut into batches of the recipe's size.
         batch_sampler: This rank's batches as lists of ids, in place of the recipe's order.
         timeout: Seconds to wait with no server answering.
         key: A client's key file from `feedline keygen`. By default FEEDLINE_KEY.
         server_options: The private server's settings, named as `feedline serve`'s flags are.
         prefetch: Batches to ask for ahead; by default what keeps the servers busy.
         shared_memory: False makes batches travel as ZeroMQ frames even on one host.
+        compact: Whether images travel as uint8 and are finished here, to the same values. By
+            default they do, unless they come through shared memory and stay on the host.
         keep_shapes: Mask skipped samples, and do not take their rows out.
     """
 
@@ -63,12 +68,14 @@ class Loader:
         repeat: int | None = 1,
         output: Output | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         timeout: float = 60.0,
         key: str | os.PathLike[str] | None = None,
         server_options: Mapping[str, Any] | None = None,
         prefetch: int | None = None,
         shared_memory: bool = True,
+        compact: bool | None = None,
         keep_shapes: bool = False,
     ) -> None:
         if not isinstance(recipe, Recipe):
@@ -83,10 +90,12 @@ class Loader:
         self.repeat = repeat
         self.output = output
         self.collate_fn = collate_fn
-        self._target = Target.of(server, server_options, timeout, shared_memory, key)
+        self._target = replace(
+            Target.of(server, server_options, timeout, shared_memory, key), compact=compact
+        )
         self._given_ranks = (rank, world_size)
         self._ranks: Ranks | None = None
-        self._user_sampler = batch_sampler
+        self._user_sampler = user_batches(recipe, sampler, batch_sampler)
         self._prefetch = prefetch
         self._keep_shapes = keep_shapes
         self._progress = Progress(start_epoch, repeat)
@@ -178,10 +187,12 @@ class Loader:
         position = np.array([range(order.count)[index]])
         rows = rows_of(self.epoch, position, order.selection.in_order(position))
         answer = connection.wait(connection.fetch(rows))
+        self._tally.record_lone(answer)
         step = Step(rows, np.ones(1, bool), self._progress.place)
         return self._shaper(self.recipe.replace(on_error="replace"), True, None).shape(step, answer)
 
     def stats(self) -> dict[str, Any]:
+        """Counts, the seconds spent in each stage, and a verdict on the bottleneck."""
         return self._tally.report()
 
     def close(self) -> None:
@@ -282,7 +293,7 @@ class Loader:
     ) -> Shaper:
         return Shaper(
             recipe, self.fields, unbatched, self._keep_shapes, self.output, collate_fn,
-            self._converter(),
+            self._converter(), Legend(recipe.fields, self.classes),
         )  # fmt: skip
 
     def _schedule(self, order: Order, ranks: Ranks) -> Schedule:
@@ -295,7 +306,8 @@ class Loader:
         with self._starting:
             if self._feed is None:
                 connection, order, stage = self._connected(), self._order(), self._stager()
-                unbatched = self.recipe.batch_size is None and self._user_sampler is None
+                by_recipe = isinstance(self._user_sampler, InBatches | None)
+                unbatched = self.recipe.batch_size is None and by_recipe
                 shape = self._shaper(self.recipe, unbatched, self.collate_fn).shape
                 self._feed = Feed(
                     connection,

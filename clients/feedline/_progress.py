@@ -49,11 +49,12 @@ class Progress:
         self._passes += 1
         return self.place, self._passes
 
-    def advance(self, ticket: int, place: Place) -> None:
+    def advance(self, ticket: int, place: Place, handed_over: bool = True) -> None:
         if ticket == self._passes:
             self.place = place
-            self.steps += 1
-            self._history.append(place)
+            if handed_over:
+                self.steps += 1
+                self._history.append(place)
 
     def interrupt(self, ticket: int) -> None:
         """The pass failed through no fault of the data, so the next one picks it up."""
@@ -69,12 +70,13 @@ class Progress:
             )
         return self._history[steps - oldest]
 
-    def rewind(self, steps: int) -> None:
+    def rewind(self, steps: int, start: Place | None = None) -> None:
+        """`start` is where the pass after that step began, if the whole pass is taken back."""
         place = self.place_after(steps)
         for _ in range(self.steps - steps):
             self._history.pop()
         self.steps = steps
-        self._continue_from(place)
+        self._continue_from(start or place)
 
     def _continue_from(self, place: Place) -> None:
         self.place = place

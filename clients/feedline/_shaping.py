@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from feedline._batch import Batch
+from feedline._legend import Legend
 from feedline._schedule import Step
+from feedline._stacking import conformed, stacked
 from feedline._transport.unpacking import Answer
-from feedline_protocol.errors import BatchError, RecipeError
+from feedline_protocol.errors import RecipeError
+from feedline_protocol.finishing import Finishing
 from feedline_protocol.framing import aligned_empty
 from feedline_protocol.messages import FieldSpec
 from feedline_protocol.recipe import Recipe
@@ -20,6 +23,14 @@ Output = str | Sequence["Output"] | Set[str] | Mapping[str, "Output"]
 ROW_ATTRIBUTES = ("ids", "names", "mask")
 NOTHING = object()
 """An unbatched step whose sample was skipped."""
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """uint8 images, for an adapter that has asked to finish them on its device."""
+
+    pixels: Any
+    finishing: Finishing
 
 
 def arrange(output: Output, pick: Callable[[str], Any]) -> Any:
@@ -42,12 +53,15 @@ class Shaper:
     collate_fn: Callable[[list[Any]], Any] | None
     convert: Callable[[Any], Any]
     """From a NumPy array to the framework's tensor."""
+    legend: Legend
 
     def __post_init__(self) -> None:
         if self.output is not None:
             arrange(self.output, self._check_name)
 
     def shape(self, step: Step, answer: Answer) -> Any:
+        if self.unbatched or self.collate_fn:
+            answer = answer.finished()
         batch = self._batch(step, answer)
         if self.unbatched:
             if not (len(batch.ids) and batch.mask[0]) and self.recipe.last_batch != "pad":
@@ -58,11 +72,15 @@ class Shaper:
             rows = range(len(batch.ids))
             return self.collate_fn([self._present(_sample(batch, row)) for row in rows])
         for name, column in batch.items():
-            self._check_batched(name, column, batch)
+            batch[name] = stacked(column, self.specs[name], batch.names)
+        for name, finishing in answer.unfinished.items():
+            batch[name] = Unfinished(self._tensors(batch[name]), finishing)
         return self._present(batch)
 
     def _batch(self, step: Step, answer: Answer) -> Batch:
-        batch = Batch(answer.columns, answer.ids, answer.names, step.real, int(step.rows[0, 0]))
+        fields = {name: conformed(each, self.specs[name]) for name, each in answer.columns.items()}
+        fields.update({name: answer.columns[name] for name in answer.unfinished})
+        batch = Batch(fields, answer.ids, answer.names, step.real, int(step.rows[0, 0]))
         if not answer.bad or self.recipe.on_error != "skip":
             return batch
         good = np.ones(len(batch.ids), bool)
@@ -78,6 +96,7 @@ class Shaper:
     def _present(self, batch: Batch) -> Any:
         batch = batch.with_fields({name: self._tensors(value) for name, value in batch.items()})
         if self.output is None:
+            batch._legend = self.legend
             return batch
         return arrange(
             self.output,
@@ -94,18 +113,6 @@ class Shaper:
             raise RecipeError(
                 f"output names {name!r}, but the batches have only "
                 f"{[*self.specs, *ROW_ATTRIBUTES]}."
-            )
-
-    def _check_batched(self, name: str, column: Any, batch: Batch) -> None:
-        if not isinstance(column, list) or self.specs[name].ragged:
-            return
-        shapes = [row.shape for row in column if isinstance(row, np.ndarray)]
-        odd = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), None)
-        if odd is not None:
-            raise BatchError(
-                f"Field {name!r} cannot be batched: sample {batch.names[odd]!r} has the shape "
-                f"{shapes[odd]}, and {batch.names[0]!r} has {shapes[0]}. End the field with Pad() "
-                "or Ragged(), resize or crop images to one size, or pass a collate_fn."
             )
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_loader.sources.base import Column
 from feedline_protocol.messages import FieldSpec
@@ -13,27 +14,47 @@ def is_numeric(column: Column) -> bool:
 
 
 def has_one_value_a_row(column: Column) -> bool:
-    return isinstance(column, list) and all(np.shape(value) == (1,) for value in column)
+    return isinstance(column, list) and all(
+        isinstance(value, np.ndarray) and value.shape == (1,) for value in column
+    )
+
+
+def common_type(rows: list[NDArray[Any]]) -> np.dtype[Any]:
+    """Empty rows have no say, and a default of 0 among floats does not widen them."""
+    types = {row.dtype for row in rows if row.size} or {row.dtype for row in rows}
+    return np.result_type(*({each for each in types if each.kind == "f"} or types))
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a record has no values here, in which case their type means nothing."""
+    return (
+        value.size == 0 if isinstance(value, np.ndarray) else isinstance(value, list) and not value
+    )
 
 
 def finished(column: Column, *, scalar: bool, ragged: bool) -> Column:
-    """One array if the rows agree in shape. Else the client says what could be done."""
+    """One array if the rows agree in shape and type. Else the client says what could be done."""
     if isinstance(column, np.ndarray):
         return list(column) if ragged else column
-    # A TFRecord feature with no values may have no type either.
-    if not any(isinstance(value, np.ndarray | np.generic) for value in column):
+    is_array = [isinstance(value, np.ndarray | np.generic) for value in column]
+    if not any(is_array) or not all(
+        array or is_empty(value) for array, value in zip(is_array, column, strict=True)
+    ):
         return [_plain(value) for value in column]
     rows = [np.asarray(value, np.int64 if isinstance(value, list) else None) for value in column]
     if scalar:
         rows = [row.reshape(()) if row.size == 1 else row for row in rows]
+    dtype = common_type(rows)
     if ragged or len({row.shape for row in rows}) > 1:
-        return rows
-    return np.array(rows)
+        return [row.astype(dtype, copy=False) for row in rows]
+    return np.array(rows, dtype)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
     return bytes(value) if isinstance(value, memoryview) else value
 
 

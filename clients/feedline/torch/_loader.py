@@ -1,12 +1,14 @@
 """A stand-in for DataLoader."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 import feedline
+from feedline._sampler import InBatches
 from feedline.torch._upload import Uploader, arrived
 from feedline.torch._views import DatasetView, SamplerView
 from feedline_protocol.recipe import Recipe
@@ -29,6 +31,22 @@ class Loader(feedline.Loader):
     ) -> None:
         super().__init__(recipe, server, **options)
         self.device = None if device is None else torch.device(device)
+        on_device = self.device is not None and self.device.type != "cpu"
+        self._target = replace(self._target, finishes_on_device=on_device)
+        self.trained_steps: int | None = None
+        """If set, `state_dict()` counts these batches, and not all that were handed over."""
+        self._keeps_place = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._keeps_place:
+            super().set_epoch(epoch)
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        return super().state_dict(self.trained_steps if steps is None else steps)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        super().load_state_dict(state, strict=strict)
+        self.trained_steps = None
 
     @property
     def dataset(self) -> DatasetView:
@@ -44,7 +62,7 @@ class Loader(feedline.Loader):
 
     @property
     def batch_size(self) -> int | None:
-        return self.recipe.batch_size if self._user_sampler is None else None
+        return self.recipe.batch_size if isinstance(self._user_sampler, InBatches | None) else None
 
     @property
     def drop_last(self) -> bool:

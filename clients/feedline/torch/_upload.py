@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from feedline._batch import Batch
+from feedline._shaping import Unfinished
 from feedline_protocol.errors import RecipeError
+from feedline_protocol.finishing import Finishing
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,16 @@ class Uploader:
     def __call__(self, batch: Any) -> Any:
         if self._stream is None:
             return map_tensors(batch, lambda tensor: tensor.to(self._device))
-        tensors = []
+        tensors: list[torch.Tensor] = []
 
         def upload(tensor: torch.Tensor) -> torch.Tensor:
             # PyTorch keeps the pinned copy until the transfer is done, so the slot is free at once.
             pinned = tensor.pin_memory() if tensor.is_cpu else tensor
-            tensors.append(pinned.to(self._device, non_blocking=True))
-            return tensors[-1]
+            return pinned.to(self._device, non_blocking=True)
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             moved = map_tensors(batch, upload)
+            map_tensors(moved, tensors.append)
             if not tensors:
                 return batch
             return _OnItsWay(moved, tensors, self._device, self._stream.record_event())
@@ -62,9 +64,11 @@ def arrived(batch: Any) -> Any:
     return batch.batch
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return function(value)
+    if isinstance(value, Unfinished):
+        return map_tensors(value.pixels, lambda pixels: finished(function(pixels), value.finishing))
     if isinstance(value, Mapping):
         mapped = {key: map_tensors(item, function) for key, item in value.items()}
         return value.with_fields(mapped) if isinstance(value, Batch) else mapped
@@ -72,3 +76,16 @@ def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
         items = [map_tensors(item, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+def finished(pixels: torch.Tensor, finishing: Finishing) -> torch.Tensor:
+    """The values that the server would have sent, worked out where the pixels are."""
+    along_channels = (-1, 1, 1) if finishing.planar else (-1,)
+    if finishing.is_affine:
+        numbers = torch.tensor([finishing.scale, finishing.shift], dtype=torch.float32)
+        scale, shift = (row.view(along_channels) for row in numbers.to(pixels.device))
+        # Two operations, since a fused one would round only once.
+        return (pixels * scale).add_(shift).to(getattr(torch, finishing.dtype))
+    levels = torch.from_numpy(finishing.levels.copy()).to(pixels.device)
+    starts = torch.arange(0, levels.numel(), 256, dtype=torch.int32, device=pixels.device)
+    return levels.flatten()[pixels + starts.view(along_channels)]

@@ -28,6 +28,11 @@ def boxes(op: ops.Boxes, column: Column, scope: Scope) -> Column:
         if len(set(counts)) > 1 or sum(counts) % 4:
             raise SampleError(f"its box columns hold {counts} values, which make no whole boxes")
         found = np.stack(parts, axis=1).reshape(-1, 4).astype(np.float64)
+        if not (is_box := (found[:, :2] <= found[:, 2:]).all(axis=1)).all():
+            raise SampleError(
+                f"its box {found[~is_box][0].round(4).tolist()} is not (left, top, right, bottom); "
+                "check the order of the box columns"
+            )
         if op.stored_as == "fractions" and (found > _LARGEST_FRACTION).any():
             raise SampleError(
                 f"a box reaches {found.max():g}, which is no fraction of the image; "

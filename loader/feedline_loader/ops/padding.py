@@ -1,11 +1,14 @@
 """The two ways to batch samples of unequal size."""
 
+import statistics
+
 import numpy as np
 
+from feedline_loader.columns import common_type
 from feedline_loader.engines.steps import Array
 from feedline_loader.failures import BadRows
 from feedline_loader.ops.registry import Scope, value_op
-from feedline_loader.ops.values import numbers
+from feedline_loader.ops.values import field_numbers
 from feedline_loader.sources.base import Column
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
@@ -21,7 +24,8 @@ def ragged(op: ops.Ragged, column: Column, scope: Scope) -> Column:
 
 @value_op(ops.Pad)
 def pad(op: ops.Pad, column: Column, scope: Scope) -> Column:
-    rows = [np.atleast_1d(numbers(value, f"Field {scope.field!r}")) for value in column]
+    rows = [np.atleast_1d(values) for values in field_numbers(column, scope)]
+    _check_axes(rows, scope)
     shapes = np.array([row.shape for row in rows], np.int64)
     if plan := scope.batch.plans.get(scope.field):
         axes = [1, 2] if plan.finish.planar else [0, 1]
@@ -50,10 +54,22 @@ def pad(op: ops.Pad, column: Column, scope: Scope) -> Column:
     return padded
 
 
+def _check_axes(rows: list[Array], scope: Scope) -> None:
+    usual = statistics.mode(row.ndim for row in rows)
+    cure = f"where others have {usual} axes; only Ragged() can batch them"
+    if reasons := {
+        number: f"{scope.field!r} has the shape {row.shape}, {cure}"
+        for number, row in enumerate(rows)
+        if row.ndim != usual
+    }:
+        raise BadRows(reasons)
+
+
 def _filler(op: ops.Pad, rows: list[Array], scope: Scope) -> Array:
-    dtype = max(rows, key=np.size).dtype
-    filler = np.array(op.value).astype(dtype)
-    if dtype.kind != "f" and filler != op.value:
+    dtype = common_type(rows)
+    with np.errstate(invalid="ignore"):
+        filler = np.array(op.value).astype(dtype)
+    if dtype.kind != "f" and filler != op.value and any(row.size for row in rows):
         raise RecipeError(
             f"Pad: field {scope.field!r} is {dtype}, which cannot hold the value {op.value}. "
             "Choose another value, or Cast first."

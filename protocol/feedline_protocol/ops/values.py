@@ -75,8 +75,6 @@ class Noise(ValueOp, frozen=True, tag="noise"):
 class Text(ValueOp, frozen=True, tag="text"):
     """Turn bytes into strings."""
 
-    gives = Form.FINAL
-
     encoding: Name = "utf-8"
 
 
