@@ -20,6 +20,7 @@ MAKERS = {
     "torch": ("feedline.torch", "Loader"),
     "tensorflow": ("feedline.tensorflow", "dataset"),
     "mindspore": ("feedline.mindspore", "dataset"),
+    # Last, because MindSpore does not load after it.
     "paddle": ("feedline.paddle", "Loader"),
 }
 MOST_PREFETCHED = 32
@@ -35,7 +36,8 @@ class Timing(NamedTuple):
 
 def endless_batches(name: str, photos: str, server: str | None) -> Iterable[Any]:
     module, maker = MAKERS[name]
-    recipe = presets.imagenet_train(photos, batch_size=BATCH_SIZE)
+    # Loaders with one seed would share the server's work, and only the first would wait for it.
+    recipe = presets.imagenet_train(photos, batch_size=BATCH_SIZE, seed=list(MAKERS).index(name))
     make = getattr(importlib.import_module(module), maker)
     batches: Iterable[Any] = make(recipe, server, output=("image", "label"), repeat=None)
     return batches
@@ -105,7 +107,7 @@ def main() -> int:
     if flags.batches < 1:
         parser.error("--batches must be at least 1")
     deadline = time.monotonic() + flags.seconds
-    names = ["numpy", *flags.adapters]
+    names = [name for name in MAKERS if name in ("numpy", *flags.adapters)]
     sources = {name: endless_batches(name, flags.photos, flags.server) for name in names}
     for source in sources.values():
         timed(source, 1)
