@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +14,7 @@ from feedline_loader.images.reasons import check_pixels, undecodable
 from feedline_protocol.errors import SampleError
 
 # Not all that Pillow has: some formats have no signature, and EPS would run Ghostscript.
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -44,21 +46,28 @@ Image._decompression_bomb_check = _check_size
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
+@contextmanager
+def pixel_limit(max_pixels: int) -> Iterator[None]:
+    outer_limit = _max_pixels.set(max_pixels)
+    try:
+        yield
+    finally:
+        _max_pixels.reset(outer_limit)
+
+
 def uncompressed(
     data: bytes, *, channels: int, exif: bool, max_pixels: int
 ) -> tuple[bytes, tuple[int, int]]:
     """The first frame as a binary PNM, with its height and width."""
-    outer_limit = _max_pixels.set(max_pixels)
     try:
-        image = _decode(data, channels, exif)
+        with pixel_limit(max_pixels):
+            image = _decode(data, channels, exif)
     except (SampleError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise undecodable(data) from None
     except Exception as error:  # Pillow's readers raise a dozen kinds on damaged files.
         raise undecodable(data, ascii(str(error))[1:-1]) from error
-    finally:
-        _max_pixels.reset(outer_limit)
     header = b"P%d %d %d 255\n" % (5 if channels == 1 else 6, *image.size)
     return header + image.tobytes(), (image.height, image.width)
 
@@ -73,7 +82,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _decode(data: bytes, channels: int, exif: bool) -> Image.Image:
-    file = Image.open(io.BytesIO(data), formats=_FORMATS)
+    file = Image.open(io.BytesIO(data), formats=FORMATS)
     # libjpeg cannot pause for more input within arithmetic-coded data.
     file.decodermaxblock = len(data)
     if isinstance(file, TiffImagePlugin.TiffImageFile):

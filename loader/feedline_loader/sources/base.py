@@ -48,6 +48,10 @@ class Source(ABC):
     content_digest: str
     """Of what can cheaply be known of the contents, such as sizes or stored checksums."""
     warnings: Sequence[str] = ()
+    damage: Sequence[str] = ()
+    """Those of the warnings that tell of data which cannot be read."""
+    has_flags: bool = False
+    """Whether a label is one number for each class, which is 1 if that class is present."""
 
     @abstractmethod
     def require(self, column: str, *, optional: bool = False) -> bool:

@@ -14,7 +14,7 @@ from feedline_loader.sources.labels import Labels
 from feedline_loader.sources.stamps import Stamp
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 """Part of every cache key. Raise it when the layout changes, or the way that data is read."""
 
 
@@ -65,6 +65,7 @@ class Summary(msgspec.Struct, frozen=True):
     listing_digest: str
     classes: tuple[str, ...] | None
     num_classes: int | None
+    has_flags: bool
     warnings: tuple[str, ...]
     stamps: dict[bytes, Stamp]
     """The list or the folders that were read, as they were then."""
@@ -89,10 +90,13 @@ class FileIndex:
         num_classes = None
         if classes is not None:
             num_classes = len(classes)
+        elif labels is not None and labels.are_flags:
+            num_classes = labels.values.shape[1]
         elif labels is not None and labels.values.dtype.kind == "i":
             num_classes = int(labels.values.max(initial=-1)) + 1 or None
         digest = _listing_digest(names, labels)
-        summary = Summary(digest, classes, num_classes, tuple(warnings), stamps)
+        has_flags = labels is not None and labels.are_flags
+        summary = Summary(digest, classes, num_classes, has_flags, tuple(warnings), stamps)
         return cls(*names.drain(), labels, summary)
 
     def __len__(self) -> int:
@@ -117,7 +121,7 @@ class FileIndex:
         summary = msgspec.msgpack.decode(arrays["summary"].data, type=Summary)
         labels = None
         if "labels" in arrays:
-            labels = Labels(arrays["labels"], arrays.get("label_offsets"))
+            labels = Labels(arrays["labels"], arrays.get("label_offsets"), summary.has_flags)
         return cls(arrays["names"], arrays["offsets"], labels, summary)
 
 

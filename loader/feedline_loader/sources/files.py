@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline_loader.roots import Roots
+from feedline_loader.sources.accents import however_composed
 from feedline_loader.sources.base import Column, Rows, Source, SourceContext
 from feedline_loader.sources.file_index import INDEX_VERSION, FileIndex
 from feedline_loader.sources.file_names import as_text
@@ -39,6 +40,7 @@ class FileSource(Source):
         self.count = len(index)
         self.classes = index.summary.classes
         self.num_classes = index.summary.num_classes
+        self.has_flags = index.summary.has_flags
         self.warnings = index.summary.warnings
         self.listing_digest = index.summary.listing_digest
         self.content_digest = self._measure_content()
@@ -110,18 +112,20 @@ class FileSource(Source):
         room = self._limits.max_batch_bytes
         for row, name in enumerate(self.names(ids)):
             try:
-                descriptor, status = self._roots.open_with_status(self._path(name))
+                descriptor, status = however_composed(
+                    self._roots.open_with_status, self._path(name), self._roots
+                )
                 try:
                     size = status.st_size
                     if size > self._limits.max_record_bytes:
                         errors[row] = (
-                            f"the file has {size:,} bytes, above the server's limit "
-                            f"max_record_bytes of {self._limits.max_record_bytes:,}"
+                            f"the file has {size:,} bytes, above the server's "
+                            f"--max-record-bytes of {self._limits.max_record_bytes:,}"
                         )
                         continue
                     if (room := room - size) < 0:
                         raise LimitError(
-                            "The files of one batch are above the server's limit max_batch_bytes "
+                            "The files of one batch are above the server's --max-batch-bytes "
                             f"of {self._limits.max_batch_bytes:,}. Use smaller batches, or raise it"
                         )
                     data = os.read(descriptor, size)
@@ -139,11 +143,13 @@ class FileSource(Source):
 
     def _class_names(self, labels: Column) -> list[str]:
         classes = self.classes or ()
+        if self.has_flags:
+            labels = [np.flatnonzero(row == 1) for row in labels]
         return [", ".join(classes[label] for label in row.reshape(-1)) for row in labels]
 
     def _size(self, name: bytes) -> int:
         try:
-            status = self._roots.stat(self._path(name))
+            status = however_composed(self._roots.stat, self._path(name), self._roots)
         except OSError:
             return -1
         return status.st_size if stat.S_ISREG(status.st_mode) else -1
@@ -158,7 +164,7 @@ class FileSource(Source):
 def is_file(roots: Roots, path: str | Path) -> bool:
     """For weighing a guess. What lies outside the roots counts as absent."""
     try:
-        return stat.S_ISREG(roots.stat(path).st_mode)
+        return stat.S_ISREG(however_composed(roots.stat, os.fsencode(path), roots).st_mode)
     except (OSError, AccessError):
         return False
 

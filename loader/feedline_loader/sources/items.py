@@ -5,7 +5,7 @@ import numpy as np
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.file_index import FileIndex, NameBuffer
 from feedline_loader.sources.files import FileSource
-from feedline_loader.sources.labels import Labels, check_numbers, name_warnings, number_names
+from feedline_loader.sources.labels import Labels, name_warnings, number_names, numeric_labels
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Items
 
@@ -45,11 +45,10 @@ def _labels(spec: Items) -> tuple[Labels | None, tuple[str, ...] | None]:
         values = np.array(flat, np.float32 if float in map(type, flat) else np.int64)
     except OverflowError:
         raise SourceError("Items: a label does not fit in 64 bits. Give labels as names") from None
-    check_numbers(
-        values,
+    in_rows_of_one = (counts == 1).all() and isinstance(spec.labels[0], tuple)
+    labels = numeric_labels(
+        Labels(values[:, None]) if in_rows_of_one else Labels.grouped(values, counts),
         spec.classes,
         lambda at: f"Items, labels[{np.searchsorted(counts.cumsum(), at, 'right')}]",
     )
-    if (counts == 1).all() and isinstance(spec.labels[0], tuple):
-        return Labels(values[:, None]), spec.classes
-    return Labels.grouped(values, counts), spec.classes
+    return labels, spec.classes

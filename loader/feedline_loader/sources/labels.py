@@ -22,6 +22,8 @@ class Labels:
     values: NDArray[Any]
     """int64 or float32: [samples], [samples, k], or all in a row when there are `offsets`."""
     offsets: NDArray[np.int64] | None = None
+    are_flags: bool = False
+    """Whether each of the k values says, by a 1, that its class is present."""
 
     @classmethod
     def grouped(cls, values: NDArray[Any], counts: NDArray[np.integer[Any]]) -> "Labels":
@@ -58,7 +60,24 @@ def number_names(
     return values, classes
 
 
-def check_numbers(values: NDArray[Any], classes: tuple[str, ...] | None, place: Place) -> None:
+def numeric_labels(labels: Labels, classes: tuple[str, ...] | None, place: Place) -> Labels:
+    """Labels that were written as numbers, told apart from flags and checked against `classes`."""
+    values = labels.values
+    width = values.shape[1] if values.ndim == 2 else 0
+    # CelebA writes an absent class as -1.
+    if width > 1 and ((values == 0) | (np.abs(values) == 1)).all():
+        if classes is None or len(classes) == width:
+            return Labels(values, are_flags=True)
+        if width > 2 and len(classes) > 2:
+            raise SourceError(
+                f"{place(0)}: there are {width} flags, but classes= has {len(classes)} names. "
+                "Give one name for each flag"
+            )
+    _check_numbers(values.reshape(-1), classes, place)
+    return labels
+
+
+def _check_numbers(values: NDArray[Any], classes: tuple[str, ...] | None, place: Place) -> None:
     """Refuse numbers that the given classes do not name."""
     if classes is None:
         return

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_loader.sources.file_names import is_image_name
-from feedline_loader.sources.labels import Labels, check_numbers, name_warnings, number_names
+from feedline_loader.sources.labels import Labels, name_warnings, number_names, numeric_labels
 from feedline_loader.sources.list_layout import Layout
 from feedline_loader.sources.list_records import is_number
 from feedline_protocol.errors import SourceError
@@ -53,8 +53,8 @@ class LabelTexts:
             spec.label_type is None and classes and set(classes).issuperset(self._texts())
         )
         if not as_names and (numbers := self._numbers()) is not None:
-            check_numbers(numbers, classes, self._place)
-            return Labels.grouped(numbers, counts), classes
+            labels = numeric_labels(Labels.grouped(numbers, counts), classes, self._place)
+            return labels, classes or self._flag_names(labels)
         found: dict[str, int] = {}
         codes = np.fromiter(
             (found.setdefault(text, len(found)) for text in self._texts()), np.int64
@@ -65,6 +65,13 @@ class LabelTexts:
         values, classes = number_names(list(found), codes, classes, self._place)
         self.warnings += [] if spec.classes else name_warnings(classes)
         return Labels.grouped(values, counts), classes
+
+    def _flag_names(self, labels: Labels) -> tuple[str, ...] | None:
+        header, columns = self._layout.header, self._layout.labels
+        if not (labels.are_flags and header):
+            return None
+        names = header[columns] if isinstance(columns, slice) else [header[at] for at in columns]
+        return tuple(names) if len(set(names)) == len(names) == labels.values.shape[1] else None
 
     def _texts(self) -> Iterator[str]:
         return itertools.chain.from_iterable(batch.split("\0") for batch in self._batches)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from feedline_loader.sources.tfrecord.example import feature_values
 from feedline_loader.sources.tfrecord.index import Index
 from feedline_loader.sources.tfrecord.reader import Reader
 from feedline_loader.sources.tfrecord.shards import find_shards, naming_warnings
+from feedline_loader.sources.tfrecord.side_file import classes_of, read_side_files
 from feedline_loader.sources.tfrecord.survey import Survey
 from feedline_protocol.errors import FeedlineError, LimitError, SourceError
 from feedline_protocol.keyed import Ids
@@ -38,11 +40,13 @@ class TFRecordSource(Source):
         self._index = index = Index(find_shards(self._patterns, context.roots), context)
         self._reader = Reader(index, context)
         self.count = len(index.lengths)
-        self.classes = spec.classes
-        self.num_classes = len(spec.classes) if spec.classes else None
+        self._side_files = read_side_files(index.shards, context.roots)
+        self.classes, self.num_classes = classes_of(self._side_files, spec.classes)
+        self.has_flags = any(side.has_flags for side in self._side_files.values())
         self.listing_digest = index.listing_digest()
         self.content_digest = index.content_digest()
-        self.warnings = self._damage(context.keep_damaged)
+        self.damage = self._damage(context.keep_damaged)
+        self.warnings = list(self.damage)
         if len(paths) == 1 and context.roots.resolve(self._patterns[0]).is_dir():
             self.warnings += naming_warnings(index.shards)
         self._check_sizes(context.limits.max_record_bytes)
@@ -80,9 +84,23 @@ class TFRecordSource(Source):
             rows.append([None] * len(keys))
         return Rows({name: [row[at] for row in rows] for at, name in enumerate(columns)}, errors)
 
+    def records(self, ids: Ids) -> Sequence[memoryview | str]:
+        """Each record as it is stored, or why it cannot be read."""
+        return list(self._reader.payloads(ids))
+
+    def shard_paths(self) -> list[Path]:
+        return [shard.path for shard in self._index.shards]
+
+    def columns(self) -> list[str]:
+        """The features, with the image's and the label's as `image` and `label`."""
+        usual = {self._key(column): column for column in _USUAL_KEYS}
+        return list(dict.fromkeys(usual.get(key, key) for key in self._survey.keys))
+
     def is_current(self) -> bool:
         try:
             shards = find_shards(self._patterns, self._roots)
+            if read_side_files(shards, self._roots) != self._side_files:
+                return False
         except FeedlineError:
             return False
         copies = self._index.unpacked.values()
@@ -114,8 +132,8 @@ class TFRecordSource(Source):
         if (size := int(self._index.lengths[largest])) > limit:
             name = os.fsdecode(self.names(np.array([largest]))[0])
             raise LimitError(
-                f"The record {name!r} takes {size:,} bytes, but max_record_bytes is {limit:,}. "
-                "Raise the limit to read it"
+                f"The record {name!r} takes {size:,} bytes, but the server's "
+                f"--max-record-bytes is {limit:,}. Raise the limit to read it"
             )
 
     def _missing(self, column: str, candidates: tuple[str, ...]) -> str:

@@ -1,0 +1,83 @@
+"""What records cannot hold: the class names of a packed set, in a file beside its shards."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from feedline_loader.roots import Roots
+from feedline_loader.sources.tfrecord.shards import Shard
+from feedline_protocol.errors import SourceError
+
+SIDE_FILE_VERSION = 1
+
+_SHARD = re.compile(r"(.+)-\d+-of-\d+\.tfrecord")
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    version: int
+
+
+class SideFile(_Versioned, frozen=True):
+    classes: tuple[str, ...] | None = None
+    num_classes: int | None = None
+    has_flags: bool = False
+
+
+def shard_name(name: str, number: int, count: int) -> str:
+    return f"{name}-{number:05}-of-{count:05}.tfrecord"
+
+
+def set_name(shard: Path) -> str | None:
+    match = _SHARD.fullmatch(shard.name)
+    return match[1] if match else None
+
+
+def side_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.feedline.json"
+
+
+def read_side_files(shards: Sequence[Shard], roots: Roots) -> dict[Path, SideFile]:
+    sets = {(shard.path.parent, name) for shard in shards if (name := set_name(shard.path))}
+    paths = sorted(side_path(*each) for each in sets)
+    return {path: side for path in paths if (side := _read(path, roots))}
+
+
+def classes_of(
+    sides: dict[Path, SideFile], given: tuple[str, ...] | None
+) -> tuple[tuple[str, ...] | None, int | None]:
+    """The names and their number. Labels come as stored, so no name may change its number."""
+    named = {path: side.classes for path, side in sides.items() if side.classes}
+    classes = given or max(named.values(), key=len, default=None)
+    if classes is None:
+        return None, max((side.num_classes or 0 for side in sides.values()), default=0) or None
+    for path, stored in named.items():
+        renames_all = given and len(given) >= len(stored) and not set(given) & set(stored)
+        if classes[: len(stored)] != stored and not renames_all:
+            raise SourceError(
+                f"The classes in {str(path)!r} are not numbered as those of "
+                f"{'classes=' if given else 'the other shards'} are, and labels come as stored. "
+                "Pack the data again with --set classes=..., in the order that you want"
+            )
+    return classes, len(classes)
+
+
+def _read(path: Path, roots: Roots) -> SideFile | None:
+    try:
+        with open(roots.open(path), encoding="utf-8-sig") as file:
+            text = file.read()
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version > SIDE_FILE_VERSION:
+            raise SourceError(
+                f"{str(path)!r} has format version {version}, and this Feedline reads up to "
+                f"{SIDE_FILE_VERSION}. Upgrade Feedline"
+            )
+        return msgspec.json.decode(text, type=SideFile)
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise SourceError(
+            f"{str(path)!r} should hold the shards' class names, but cannot be read ({error}). "
+            "Restore it, or remove it and pass classes="
+        ) from None
