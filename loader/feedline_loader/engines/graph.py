@@ -24,13 +24,17 @@ class Graph:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._pool = PipelinePool(placement)
+        self._pools: dict[tuple[Finish, ...], PipelinePool] = {}
 
     def run(self, job: ImageJob, outputs: dict[str, Output]) -> None:
         def define(nodes: dict[str, Any]) -> list[Any]:
             return define_graph(job, nodes, self._placement)
 
-        with self._pool.run(define, graph_inputs(job)) as results:
+        # The finish is built into a pipeline, and one field may be asked for finished or as uint8.
+        finishes = tuple(view.finish for view in job.views.values())
+        if finishes not in self._pools:
+            self._pools.setdefault(finishes, PipelinePool(self._placement))
+        with self._pools[finishes].run(define, graph_inputs(job)) as results:
             for name, images in zip(job.views, results, strict=True):
                 for target, image in zip(outputs[name], images, strict=True):
                     np.copyto(target, image)
