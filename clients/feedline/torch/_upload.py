@@ -85,7 +85,9 @@ def finished(pixels: torch.Tensor, finishing: Finishing) -> torch.Tensor:
         numbers = torch.tensor([finishing.scale, finishing.shift], dtype=torch.float32)
         scale, shift = (row.view(along_channels) for row in numbers.to(pixels.device))
         # Two operations, since a fused one would round only once.
-        return (pixels * scale).add_(shift).to(getattr(torch, finishing.dtype))
+        dtype: torch.dtype = getattr(torch, finishing.dtype)
+        scaled: torch.Tensor = pixels * scale
+        return scaled.add_(shift).to(dtype)
     levels = torch.from_numpy(finishing.levels.copy()).to(pixels.device)
     starts = torch.arange(0, levels.numel(), 256, dtype=torch.int32, device=pixels.device)
     return levels.flatten()[pixels + starts.view(along_channels)]
