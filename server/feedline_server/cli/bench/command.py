@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,8 +18,8 @@ Many = list[str] | None
 _WORK, _SERVER, _TIMING = "The work", "The server", "Timing"
 
 
-def _flag(panel: str, help: str, metavar: str, **more: object) -> object:
-    return Option(help=help, metavar=metavar, rich_help_panel=panel, **more)  # type: ignore[call-overload]
+def _flag(panel: str, help: str, metavar: str, **more: Any) -> object:
+    return Option(help=help, metavar=metavar, rich_help_panel=panel, **more)
 
 
 def bench(
@@ -75,6 +75,7 @@ def bench(
         server, server_option or (), timeout, sets_threads=bool(threads), device=device,
         engine=engine,
     )  # fmt: skip
+    thread_counts: list[int | None] = [*arguments.counts("--threads", threads)]
     if plot is not None:
         chart.check_target(plot)
     is_preset = recipe in arguments.PRESETS
@@ -92,7 +93,7 @@ def bench(
             Setting(*values)
             for values in itertools.product(
                 arguments.counts("--batch-size", batch_size) or [chosen.batch_size or 1],
-                [*arguments.counts("--threads", threads)] or [None],
+                thread_counts or [None],
                 arguments.counts("--clients", clients) or [1],
             )
         ]

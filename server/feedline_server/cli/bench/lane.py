@@ -46,8 +46,8 @@ class Lane:
             ) from None
         if isinstance(answer, FeedlineError):
             raise answer
-        measured: Round
-        measured, self.facts = answer
+        measured: Round = answer[0]
+        self.facts = answer[1]
         return measured
 
     def close(self) -> None:

@@ -88,7 +88,8 @@ class Served(Contestant):
         self._opened.close()
 
     def _status(self) -> dict[str, Any]:
-        with zmq.Context.instance().socket(zmq.DEALER) as line:
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        with context.socket(zmq.DEALER) as line:
             line.linger, line.ipv6 = 0, "[" in self._address
             line.connect(self._address)
             line.send_multipart(framing.encode(messages.Status(1)))

@@ -54,6 +54,11 @@ class Work:
     def is_training(self) -> bool:
         return self.resize is None
 
+    def files_for(self, peer: str) -> Files:
+        if not isinstance(self.data, Files):
+            raise BenchError(f"{peer} has no TFRecord reader. Give image files, or leave it out.")
+        return self.data
+
     def beside(self, facts: dict[str, Any]) -> "Work":
         """On the threads and the device that Feedline's `facts` name."""
         if facts["samples"] != self.samples:

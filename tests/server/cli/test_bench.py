@@ -1,0 +1,78 @@
+import json
+import subprocess
+
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from feedline import FeedlineError, presets
+from feedline_server.cli import app
+from feedline_server.cli.bench import synthetic
+from support.servers import FEEDLINE
+
+QUICK = ["--rounds", "2", "--batches", "2", "--size", "32"]
+
+
+def bench(*flags):
+    done = subprocess.run([*FEEDLINE, "bench", *map(str, flags)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_without_a_source_it_says_that_the_photos_are_synthetic():
+    text = bench(*QUICK[:4], "--batch-size", 4, "--device", "cpu", "--threads", 1)
+    assert "512 synthetic JPEGs" in text
+    assert "threads 1" in text
+    assert "shared memory" in text
+
+
+def test_the_ratio_to_dali_is_taken_round_by_round(photos, server, tmp_path):
+    flags = ["--batch-size", 4, "--compare", "dali", "--json", "--plot", tmp_path / "chart.png"]
+    report = json.loads(bench(photos, "--server", server, *QUICK, *flags))
+    ours, dali = report["results"]
+    assert (report["synthetic"], ours["samples"], ours["batches_timed"]) == (False, 24, 4)
+    assert (dali["loader"], dali["threads"]) == ("dali", ours["threads"])
+    pairs = zip(*(each["images_per_second"]["rounds"] for each in (ours, dali)), strict=True)
+    assert dali["feedline_ratio"]["rounds"] == [a / b for a, b in pairs]
+    assert ours["cpu_ms_per_image"] > 0
+    with Image.open(tmp_path / "chart.png") as chart:
+        assert chart.format == "PNG"
+
+
+def test_a_recipe_file_is_swept_over_every_combination(photos, server, tmp_path):
+    file = tmp_path / "recipe.toml"
+    file.write_text(presets.imagenet_eval(photos, batch_size=None, size=32).to_toml())
+    flags = ["--batch-size", "4,32", "--clients", "1", "--clients", "2", "--json", *QUICK[:4]]
+    results = json.loads(bench("--recipe", file, "--server", server, *flags))["results"]
+    settings = [(result["batch_size"], result["clients"]) for result in results]
+    assert settings == [(4, 1), (4, 2), (32, 1), (32, 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--compare dali,ffcv", "not 'ffcv'"),
+        ("--batch-size 4,0", "--batch-size takes whole numbers"),
+        ("--seconds 1 --batches 2", "Give one of them"),
+        ("--server-option threads", "NAME=VALUE"),
+        ("--server-option thraeds=2", "thraeds"),
+        ("--recipe trian", "train, eval or"),
+        ("--dtype float7", "float7"),
+        ("--plot chart.doc", "--plot takes"),
+        ("--server {server} --threads 2", "private server"),
+        ("--server {server}", "does not exist"),
+        ("--server ipc://{folder}/nobody --timeout 0.3", "No server has answered"),
+    ],
+)
+def test_bad_input_is_named(flags, message, server, tmp_path):
+    words = flags.format(server=server, folder=tmp_path).split()
+    error = CliRunner().invoke(app, ["bench", str(tmp_path / "missing"), *words]).exception
+    assert isinstance(error, FeedlineError)
+    assert message in str(error)
+
+
+def test_synthetic_photos_weigh_what_imagenet_does(tmp_path):
+    synthetic.write_photos(tmp_path, 44)
+    sizes = [path.stat().st_size for path in tmp_path.glob("*/*.jpg")]
+    assert len(sizes) == 44
+    assert 100_000 < sum(sizes) / 44 < 120_000

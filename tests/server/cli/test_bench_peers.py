@@ -1,0 +1,79 @@
+"""The other loaders do the work that Feedline does."""
+
+import importlib.util
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from feedline import FeedlineError, presets
+from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
+from feedline_server.cli.bench.work import restate
+
+# In a process of its own, as in a benchmark.
+CHECK = """
+import sys
+from contextlib import closing
+from pathlib import Path
+import numpy as np
+from feedline import presets
+from feedline_server.cli.bench.peers import make_peer
+from feedline_server.cli.bench.work import restate
+
+name, folder, *sources = sys.argv[1:]
+colour = np.array([200, 100, 30])
+normalized = (colour / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+cases = [
+    (presets.imagenet_train, "float32", normalized, 0.06),
+    (presets.imagenet_eval, "uint8", colour, 3),
+]
+for source in sources:
+    for preset, dtype, expected, tolerance in cases:
+        recipe = preset(Path(folder, source), batch_size=4, size=32, dtype=dtype)
+        with closing(make_peer(name, restate(recipe, Path(folder)))) as peer:
+            for _ in range(3):
+                batch = peer.next_batch()
+            images = np.array(batch.as_tensor() if name == "dali" else batch)
+        if name != "tf.data":
+            images = images.transpose(0, 2, 3, 1)
+        assert (images.shape, images.dtype) == ((4, 32, 32, 3), dtype), (source, images.shape)
+        assert np.abs(images - expected).max() <= tolerance, (source, dtype)
+        print("checked")
+"""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("peers")
+    lines, records = [], []
+    for number in range(6):
+        path = root / "photos" / "ab"[number % 2] / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((60, 80, 3), (200, 100, 30), np.uint8)).save(path, quality=95)
+        lines.append(f"{path.relative_to(root)},{number % 2}\n")
+        records.append(frame_record(encode_example({"image": path.read_bytes(), "label": [1]})))
+    (root / "list.csv").write_text("".join(lines))
+    (root / "data.tfrecord").write_bytes(b"".join(records))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [("dali", "nvidia"), ("torch", "torch"), ("tf.data", "tensorflow"), ("mindspore", "mindspore")],
+)
+def test_a_peer_gives_the_same_pixels_from_each_kind_of_source(name, package, data):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    sources = ["photos", "list.csv"] + ["data.tfrecord"] * (name != "torch")
+    command = [sys.executable, "-c", CHECK, name, data, *sources]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("checked") == 2 * len(sources)
+
+
+def test_a_recipe_that_peers_would_not_match_is_refused(data):
+    recipe = presets.imagenet_train(data / "photos", batch_size=4, interpolation="bicubic")
+    with pytest.raises(FeedlineError, match="Leave --compare out"):
+        restate(recipe, data)
