@@ -64,8 +64,10 @@ class Feed:
                     # Now, since a trainer that knows the length never asks for one more.
                     self._park(window, Place.start_of(after.epoch + 1))
                 if result[0] is not NOTHING:
+                    handed_over = time.perf_counter()
                     # Popped, so that this frame does not keep the batch's memory from reuse.
                     yield result.pop()
+                    tally.add_seconds("trainer", time.perf_counter() - handed_over)
         except (SampleError, BatchError):
             raise
         except (FeedlineError, KeyboardInterrupt):
@@ -83,8 +85,11 @@ class Feed:
     def _finish(self, request: Request, tally: Tally) -> Any:
         began = time.perf_counter()
         answer = self._connection.wait(request.answer)
-        tally.record(request.step, answer, time.perf_counter() - began, self._num_samples)
-        return request.shaped.result() if request.shaped else self._shape(request.step, answer)
+        arrived = time.perf_counter()
+        tally.record(request.step, answer, arrived - began, self._num_samples)
+        batch = request.shaped.result() if request.shaped else self._shape(request.step, answer)
+        tally.add_seconds("client", time.perf_counter() - arrived)
+        return batch
 
     def _window_at(self, start: Place) -> Prefetch:
         parked, self._parked = self._parked, None

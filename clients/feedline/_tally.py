@@ -6,8 +6,10 @@ from typing import Any
 
 from feedline._schedule import Step
 from feedline._transport.unpacking import Answer
+from feedline._verdict import verdict
 from feedline_protocol.errors import FeedlineWarning, SampleError
 from feedline_protocol.framing import text_of
+from feedline_protocol.messages import BadSample
 from feedline_protocol.recipe import Recipe
 
 _LEAST_BUDGET = 10
@@ -16,6 +18,10 @@ _DEFAULT_SHARE = 0.01
 
 def warn(message: str) -> None:
     warnings.warn(message, FeedlineWarning, stacklevel=2)
+
+
+def _described(sample: BadSample) -> str:
+    return f"{text_of(sample.name)!r} (id {sample.id}): {sample.reason}"
 
 
 class Tally:
@@ -35,7 +41,10 @@ class Tally:
         real_bad = [sample for sample in answer.bad if step.real[sample.row]]
         skipped = len(real_bad) if self._recipe.on_error == "skip" else 0
         self._counts.update(
-            batches=1, samples=int(step.real.sum()) - skipped, bad_samples=len(real_bad)
+            batches=1,
+            samples=int(step.real.sum()) - skipped,
+            bad_samples=len(real_bad),
+            frame_bytes=answer.frame_bytes,
         )
         self._seconds.update(answer.seconds | {"waiting": waited})
         self._servers[answer.server] += 1
@@ -46,7 +55,7 @@ class Tally:
             if epoch != self._bad_epoch:
                 self._bad_epoch, self._bad_ids = epoch, set()
             self._bad_ids.add(sample.id)
-            what = f"{text_of(sample.name)!r} (id {sample.id}): {sample.reason}"
+            what = _described(sample)
             warn(f"{'Skipped' if skipped else 'Replaced'} the bad sample {what}")
             if len(self._bad_ids) > (budget := self._budget(num_samples)):
                 raise SampleError(
@@ -55,14 +64,29 @@ class Tally:
                     "or raise the recipe's error_budget."
                 )
 
+    def record_lone(self, answer: Answer) -> None:
+        """A sample that was fetched outside any epoch, and so outside the budget."""
+        for sample in answer.bad:
+            self._counts.update(bad_samples=1)
+            warn(f"Replaced the bad sample {_described(sample)}")
+
+    def add_seconds(self, stage: str, seconds: float) -> None:
+        self._seconds.update({stage: seconds})
+
     def report(self) -> dict[str, Any]:
+        bottleneck, sentence = verdict(self._seconds)
         return {
-            **{name: self._counts[name] for name in ("batches", "samples", "bad_samples")},
+            **{
+                name: self._counts[name]
+                for name in ("batches", "samples", "bad_samples", "frame_bytes")
+            },
             "engine": self._engine,
             "transport": max(self._transports, key=self._transports.__getitem__, default=None),
             "batches_by_transport": dict(self._transports),
             "batches_by_server": dict(self._servers),
             "seconds": dict(self._seconds),
+            "bottleneck": bottleneck,
+            "verdict": sentence,
         }
 
     def _budget(self, num_samples: int) -> int:

@@ -1,9 +1,10 @@
 """One attempt at a batch: read the samples, draw their parameters, run the engine and the ops."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
+from feedline_loader.compact import as_uint8
 from feedline_loader.draws import Draws
 from feedline_loader.engines.base import Engine, EngineFailure, Runner
 from feedline_loader.engines.steps import Allocate, ImageJob, Output, Resample
@@ -13,6 +14,7 @@ from feedline_loader.limits import DataLimits
 from feedline_loader.ops.registry import Workspace
 from feedline_loader.pixels import load_images
 from feedline_loader.programs import Program
+from feedline_loader.reading import Reader
 from feedline_loader.sources.base import Source
 from feedline_loader.stopwatch import Stopwatch
 from feedline_protocol.errors import SampleError, ServerError
@@ -34,6 +36,7 @@ class Assembler:
         self._groups: dict[tuple[str, Decode | RawPixels], tuple[list[Program], Runner]] = {}
         for field in fields:
             self._add(Program(field))
+        self._reader = Reader(source, list(self._columns))
 
     def _add(self, program: Program) -> None:
         field = program.field
@@ -51,16 +54,23 @@ class Assembler:
             key = (program.column, program.loader)
             self._groups.setdefault(key, ([], self._engine.runner()))[0].append(program)
 
-    def assemble(self, ids: Ids, draws: Draws, allocate: Allocate, watch: Stopwatch) -> Workspace:
+    def assemble(
+        self,
+        ids: Ids,
+        draws: Draws,
+        allocate: Allocate,
+        watch: Stopwatch,
+        compact: Container[str] = (),
+    ) -> Workspace:
         """Raises BadRows. Whatever can be checked cheaply is checked before the engine runs."""
         with watch.timing("storage"):
-            rows = self._source.read(ids, list(self._columns))
+            rows = self._reader.read(ids)
         if rows.errors:
             raise BadRows(rows.errors)
         batch = Workspace(rows.columns, self._limits)
         with watch.timing("plan"):
             jobs = [
-                (self._plan(column, loader, programs, batch, draws), runner)
+                (self._plan(column, loader, programs, batch, draws, compact), runner)
                 for (column, loader), (programs, runner) in self._groups.items()
             ]
             self._check_size([job for job, _ in jobs], len(ids))
@@ -70,7 +80,7 @@ class Assembler:
                     batch.outputs[program.name] = program.run_value_ops(stored, batch, draws)
         with watch.timing("engine"):
             for job, runner in jobs:
-                batch.outputs.update(self._run(job, runner, allocate))
+                batch.outputs.update(self._run(job, runner, allocate, watch))
             for program in self.programs:
                 if program.loader is not None:
                     images = batch.outputs[program.name]
@@ -84,12 +94,15 @@ class Assembler:
         programs: list[Program],
         batch: Workspace,
         draws: Draws,
+        compact: Container[str],
     ) -> ImageJob:
         images = load_images(loader, column, batch.columns, self._limits.max_pixels)
         for program in programs:
             batch.plans[program.name] = program.plan(images.sizes, draws)
         views = {program.name: batch.plans[program.name].view() for program in programs}
-        return ImageJob(images.items, loader if isinstance(loader, Decode) else None, views)
+        views = {name: as_uint8(view) if name in compact else view for name, view in views.items()}
+        decode = loader if isinstance(loader, Decode) else None
+        return ImageJob(images.items, decode, views, images.sizes)
 
     def _check_size(self, jobs: list[ImageJob], rows: int) -> None:
         size = sum(
@@ -105,12 +118,14 @@ class Assembler:
             sizes = [view.size, *(step.size for step in view.steps if isinstance(step, Resample))]
             self._limits.check_pixels(max(int(each.prod(axis=1).max()) for each in sizes))
 
-    def _run(self, job: ImageJob, runner: Runner, allocate: Allocate) -> dict[str, Output]:
+    def _run(
+        self, job: ImageJob, runner: Runner, allocate: Allocate, watch: Stopwatch
+    ) -> dict[str, Output]:
         outputs = {name: view.allocate(allocate) for name, view in job.views.items()}
         rewritten: set[int] = set()
         while True:
             try:
-                runner(job, outputs)
+                watch.add(runner(job, outputs))
             except EngineFailure as failure:
                 job = self._mended(job, rewritten, failure)
             else:
@@ -118,7 +133,9 @@ class Assembler:
 
     def _mended(self, job: ImageJob, rewritten: set[int], failure: EngineFailure) -> ImageJob:
         """Pillow gets a turn at each image that DALI's decoder refused."""
-        culprits = self._engine.undecodable(job)
+        # DALI names one image a try. Where there are several, a search is quicker.
+        named = [] if rewritten else failure.rows_named(job)
+        culprits = named or self._engine.undecodable(job)
         if job.decode is None or not culprits:
             raise ServerError(f"DALI failed on a batch whose images all decode: {failure}")
         images, reasons = list(job.images), {}
@@ -134,4 +151,4 @@ class Assembler:
                 reasons[row] = str(error)
         if reasons:
             raise BadRows(reasons)
-        return ImageJob(images, job.decode, job.views)
+        return ImageJob(images, job.decode, job.views, job.sizes)

@@ -1,15 +1,19 @@
 """A recipe bound to its data: rows in, a batch out, with substitutes for bad samples."""
 
 import math
-from dataclasses import dataclass
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from feedline_loader.assembly import Assembler
 from feedline_loader.columns import describe, finished, has_one_value_a_row
+from feedline_loader.compact import finishing_for
 from feedline_loader.draws import Draws
 from feedline_loader.engines.base import Engine
-from feedline_loader.engines.steps import Allocate
+from feedline_loader.engines.steps import Allocate, Array
 from feedline_loader.failures import BadRows
 from feedline_loader.limits import DataLimits
 from feedline_loader.ops.registry import Workspace
@@ -17,7 +21,7 @@ from feedline_loader.programs import Program
 from feedline_loader.sources.base import Column, Source
 from feedline_loader.stopwatch import Stopwatch
 from feedline_protocol import ops
-from feedline_protocol.errors import ProtocolError, SampleError, SourceError
+from feedline_protocol.errors import LimitError, ProtocolError, SampleError, SourceError
 from feedline_protocol.framing import sendable, text_of
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample, DatasetInfo, FieldSpec
@@ -36,6 +40,18 @@ class MadeBatch:
     bad: list[BadSample]
     """The rows that hold a substitute, each with the sample that was asked for."""
     seconds: dict[str, float]
+    compact: tuple[str, ...]
+    """The columns that are still uint8."""
+
+    def nbytes(self) -> int:
+        return sum(
+            column.nbytes if isinstance(column, np.ndarray) else sum(map(_size, column))
+            for column in self.columns.values()
+        ) + sum(map(sys.getsizeof, self.names))
+
+
+def _size(value: object) -> int:
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
 class BatchMaker:
@@ -44,6 +60,8 @@ class BatchMaker:
     def __init__(self, recipe: Recipe, source: Source, engine: Engine, limits: DataLimits) -> None:
         self.recipe = recipe
         self.source = source
+        self._limits = limits
+        self._engine = engine
         self._selection = Selection(source.count, recipe.source.split)
         self._assembler = Assembler(recipe.fields, source, engine, limits)
         self._ragged = {each.name for each in self._assembler.programs if each.is_ragged}
@@ -63,7 +81,12 @@ class BatchMaker:
             num_classes=source.num_classes,
             warnings=tuple(map(sendable, source.warnings)),
         )
-        self._limits = limits
+        self.finishings = {
+            each.name: finishing
+            for each in self._assembler.programs
+            if each.loader and not each.value_ops
+            if (finishing := finishing_for(survey.plans[each.name].view(), engine))
+        }
         self._least_row_bytes = sum(
             math.prod(side or 1 for side in spec.shape) * np.dtype(spec.dtype).itemsize
             for spec in self.info.fields
@@ -77,16 +100,17 @@ class BatchMaker:
             )
         self._limits.check_batch(len(rows), len(rows) * self._least_row_bytes)
 
-    def make(self, rows: Ids, allocate: Allocate = np.empty) -> MadeBatch:
+    def make(self, rows: Ids, allocate: Allocate = np.empty, compact: bool = False) -> MadeBatch:
         """`rows` holds an epoch, a position and a sample id for each row of the batch."""
         epochs, positions, asked = rows.T
         draws = Draws(self.recipe.seed, epochs, positions)
         ids, attempts = asked.copy(), np.zeros(len(rows), np.int64)
         bad: dict[int, BadSample] = {}
         watch = Stopwatch()
+        unfinished = tuple(self.finishings) if compact else ()
         while True:
             try:
-                batch = self._assembler.assemble(ids, draws, allocate, watch)
+                batch = self._assembler.assemble(ids, draws, allocate, watch, unfinished)
                 break
             except BadRows as failure:
                 for row, reason in sorted(failure.reasons.items()):
@@ -94,9 +118,20 @@ class BatchMaker:
                     bad.setdefault(row, BadSample(row, int(asked[row]), name, sendable(reason)))
                     attempts[row] += 1
                     self._check_may_go_on(bad[row], attempts[row])
-                    ids[row] = self._substitute(draws, row, attempts[row])
+                    ids[row] = self._substitute(rows[row], attempts[row])
         names = self.source.names(ids)
-        return MadeBatch(self._finished(batch), ids, names, list(bad.values()), watch.seconds)
+        return MadeBatch(
+            self._finished(batch), ids, names, list(bad.values()), watch.seconds, unfinished
+        )
+
+    def finish(self, batch: MadeBatch, allocate: Allocate) -> MadeBatch:
+        """A compact batch with its final values. The compact one is left as it is."""
+        columns = dict(batch.columns)
+        for name in batch.compact:
+            columns[name] = self.finishings[name].column(
+                columns[name], allocate, self._engine.finish
+            )
+        return replace(batch, columns=columns, compact=())
 
     def _check_may_go_on(self, sample: BadSample, attempts: int) -> None:
         what = f"Sample {sample.id}, {text_of(sample.name)!r}, is bad: {sample.reason}."
@@ -108,10 +143,10 @@ class BatchMaker:
                 "it. Check that the data is still there."
             )
 
-    def _substitute(self, draws: Draws, row: int, attempt: int) -> int:
+    def _substitute(self, row: Ids, attempt: int) -> int:
         """From the same split, so that no test sample leaks into training."""
-        index = draws.within("substitute", int(attempt)).below(self._selection.count)
-        return int(self._selection.pick(index[row : row + 1])[0])
+        draws = Draws(self.recipe.seed, row[:1], row[1:2], "substitute", int(attempt))
+        return int(self._selection.pick(draws.below(self._selection.count))[0])
 
     def _finished(self, batch: Workspace) -> dict[str, Column]:
         names = dict.fromkeys([*(each.name for each in self._assembler.programs), *batch.outputs])
@@ -126,10 +161,24 @@ class BatchMaker:
         """A few samples from all over the data, to learn the fields' types and shapes."""
         spread = np.linspace(0, self.source.count - 1, _SURVEY_SAMPLES).astype(np.int64)
         ids, first_failure = np.unique(spread), None
+        rows = self.recipe.batch_size or 1
+        made = sum(op.bytes_made() for field in self.recipe.fields for op in field.ops)
+        self._limits.check_batch(rows, rows * made)
+
+        def allocate(shape: Sequence[int], dtype: DTypeLike) -> Array:
+            # The samples may fit where a whole batch never will.
+            self._limits.check_batch(rows, rows * math.prod(shape[1:]) * np.dtype(dtype).itemsize)
+            return np.empty(shape, dtype)
+
         while ids.size:
             try:
                 draws = Draws(0, np.zeros_like(ids), ids)
-                return self._assembler.assemble(ids, draws, np.empty, Stopwatch())
+                return self._assembler.assemble(ids, draws, allocate, Stopwatch())
+            except LimitError:
+                # Or a batch may fit where they do not.
+                if len(ids) <= rows:
+                    raise
+                ids = ids[:: math.ceil(len(ids) / rows)]
             except BadRows as failure:
                 row, reason = min(failure.reasons.items())
                 name = text_of(self.source.names(ids[row : row + 1])[0])

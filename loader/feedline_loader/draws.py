@@ -21,6 +21,10 @@ class Draws:
         self._keys: NDArray[np.uint64] | None = None
         self._taken = 0
 
+    @property
+    def was_used(self) -> bool:
+        return self._taken > 0
+
     def within(self, *scope: int | str) -> "Draws":
         """Independent streams for a field or an op."""
         seed, epochs, positions, outer = self._origin

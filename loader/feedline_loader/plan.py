@@ -1,12 +1,14 @@
 """A field's image ops, worked out on the host into the fewest steps for an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline_loader.draws import Draws
 from feedline_loader.engines.steps import Array, Finish, GraphStep, Resample, Step, View
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops.base import Interpolation
@@ -30,7 +32,7 @@ class ImagePlan:
         self.least_size = (1, 1)
         """What every image of every batch is known to reach by now."""
         self.channels = channels
-        self.finish = Finish((1.0,) * channels, (0.0,) * channels)
+        self.finish = Finish.plain(channels)
         self.moves: list[Move] = []
         self._steps: list[Step] = [Resample.whole(size)]
 
@@ -74,6 +76,17 @@ class ImagePlan:
         if move is not None:
             self.moves.append(move)
             self.size = move.size
+
+    @contextmanager
+    def drawing(self, draws: Draws) -> Iterator[None]:
+        """Around an op, to note whether chance has had a say in the first crop."""
+        before = self._steps[0]
+        yield
+        first = self._steps[0]
+        assert isinstance(before, Resample)
+        assert isinstance(first, Resample)
+        if draws.was_used and (first.box is not before.box or first.size is not before.size):
+            self._steps[0] = replace(first, is_random=True)
 
     def view(self) -> View:
         steps = (step.tightened() if isinstance(step, Resample) else step for step in self._steps)

@@ -57,7 +57,9 @@ class Program:
         assert self.loader is not None
         plan = ImagePlan(sizes, self.loader.channels)
         for keyed in self.image_ops:
-            IMAGE_OPS[type(keyed.op)](keyed.op, plan, draws.within(*keyed.key))
+            own = draws.within(*keyed.key)
+            with plan.drawing(own):
+                IMAGE_OPS[type(keyed.op)](keyed.op, plan, own)
         return plan
 
     def stored_values(self, batch: Workspace, rows: int) -> Column:

@@ -10,6 +10,10 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 
+    def add(self, seconds: dict[str, float]) -> None:
+        for stage, spent in seconds.items():
+            self.seconds[stage] += spent
+
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()

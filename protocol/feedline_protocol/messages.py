@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from feedline_protocol.finishing import Finishing
+
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 SESSION_LOST = "SessionLost"
@@ -32,6 +34,8 @@ class Fetch(Message, frozen=True, tag="fetch"):
     """Three little-endian int64 a row: epoch, position, sample id."""
     release: tuple[int, ...] = ()
     """Shared-memory slots that the client has finished with."""
+    compact: bool = False
+    """Send as uint8 the fields that Opened lists under `finishings`."""
 
 
 class Ping(Message, frozen=True, tag="ping"):
@@ -83,6 +87,7 @@ class Opened(Message, frozen=True, tag="opened"):
     engine: str
     window: int
     """How many open requests keep this server busy."""
+    finishings: dict[str, Finishing] = {}
 
 
 class Progress(Message, frozen=True, tag="progress"):
@@ -144,6 +149,8 @@ class BatchReply(Message, frozen=True, tag="batch"):
     seconds: dict[str, float] = {}
     """The time that the server spent, by stage."""
     warnings: tuple[str, ...] = ()
+    compact: tuple[str, ...] = ()
+    """The columns that are still uint8."""
 
 
 class StatusReply(Message, frozen=True, tag="status_reply"):

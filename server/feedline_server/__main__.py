@@ -6,6 +6,7 @@ from feedline_protocol.errors import FeedlineError, MissingExtraError
 
 _SERVER_PACKAGES = {
     "PIL", "crc32c", "google", "nvidia", "platformdirs", "psutil", "rich", "simplejpeg", "typer",
+    "xxhash",
 }  # fmt: skip
 
 

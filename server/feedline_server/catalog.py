@@ -1,5 +1,7 @@
 """The recipes that are open. Clients with equal recipes or sources share them."""
 
+import hashlib
+import itertools
 import threading
 import time
 import weakref
@@ -37,6 +39,7 @@ class OpenRecipe:
     maker: BatchMaker
     shared: _SharedSource
     users: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
     idle_since: float = field(default_factory=time.monotonic)
 
 
@@ -73,7 +76,7 @@ class Catalog:
             base=self._context.base / Path(base or "."),
             keep_damaged=recipe.on_error != "raise",
         )
-        source_key = (spec, context.base, context.keep_damaged)
+        source_key = (_exactly(spec), context.base, context.keep_damaged)
         with self._lock:
             gate = self._gates.setdefault(source_key, _Gate())
         gate.listeners.append(progress)
@@ -81,6 +84,9 @@ class Catalog:
             try:
                 shared = self._sources.get(source_key)
                 if shared is None or not shared.source.is_current():
+                    with self._lock:
+                        # Before the scan, so that a refusal does not come minutes late.
+                        self._make_room()
                     source = open_source(spec, replace(context, progress=gate.report))
                     shared = self._sources[source_key] = _SharedSource(source)
                 return self._use(recipe, shared)
@@ -99,7 +105,8 @@ class Catalog:
 
     def _use(self, recipe: Recipe, shared: _SharedSource) -> OpenRecipe:
         # The rest of a recipe only decides which rows a client asks for.
-        key = (shared, recipe.source.split, recipe.fields, recipe.seed, recipe.on_error == "raise")
+        fields = _exactly(recipe.fields)
+        key = (shared, recipe.source.split, fields, recipe.seed, recipe.on_error == "raise")
         with self._lock:
             for entry in self._recipes:
                 if entry.key == key:
@@ -122,3 +129,8 @@ class Catalog:
                 "Close some loaders, or raise the limit."
             )
         self._recipes.remove(min(idle, key=lambda entry: entry.idle_since))
+
+
+def _exactly(part: object) -> bytes:
+    """A key for a part of a recipe. Python holds 1 and 1.0 equal, but they make other types."""
+    return hashlib.sha256(msgspec.json.encode(part)).digest()

@@ -45,7 +45,9 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         str,
         _about("Who may open socket files and shared memory, in octal.", pattern="^0?[0-7]{3}$"),
     ] = "600"
-    device: Annotated[str, _about("auto, cpu, gpu or gpu:N.")] = "auto"
+    device: Annotated[str, _about("auto, cpu, gpu, gpu:N, or gpu:0,1 for an engine on each.")] = (
+        "auto"
+    )
     engine: Annotated[
         Literal["auto", "tuned", "dali"], _about("On the CPU: the tuned path, or the DALI graph.")
     ] = "auto"
@@ -53,6 +55,12 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     hw_decoder_load: Annotated[
         float, _about("The share of JPEGs for the GPU's hardware decoder.", ge=0, le=1)
     ] = 0.65
+    cache: Annotated[ByteSize, _about("Memory for decoded images, on the tuned CPU path.")] = (
+        ByteSize(0)
+    )
+    share_window: Annotated[
+        ByteSize, _about("Memory for recent batches, while several jobs ask for the same ones.")
+    ] = ByteSize.parse("1GB")
     cache_dir: Annotated[
         str, _about("Where indexes are kept; by default the user's cache folder.")
     ] = ""

@@ -25,6 +25,7 @@ def pack(id: int, batch: MadeBatch, lease: Lease) -> tuple[messages.BatchReply, 
         names=batch.names,
         bad=tuple(batch.bad),
         seconds=dict(batch.seconds),
+        compact=batch.compact,
     )
     return reply, packer.frames
 

@@ -54,9 +54,12 @@ def serve(
         options.engine,
         options.threads or available_cores(),
         options.hw_decoder_load,
+        options.cache,
     )
     engine = choice.engine
     log.info("Engine %s on %d threads, because %s", engine.name, engine.threads, choice.reason)
+    if options.cache and engine.cache is None:
+        log.warning("--cache is not used: it belongs to the tuned CPU path")
     with ExitStack() as stack:
         loop = stack.enter_context(closing(Loop()))
         endpoint = stack.enter_context(closing(Endpoint(options, loop)))

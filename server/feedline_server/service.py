@@ -70,9 +70,7 @@ class Service:
                     f"A request has {size:,} bytes, and the server's --max-message-bytes is "
                     f"{self._options.max_message_bytes:,}. Send less, or raise the limit."
                 )
-            request = framing.decode_request([frame.buffer for frame in frames])
-            id = request.id
-            self._handle(route.bytes, request, frames[0])
+            self._handle(route.bytes, framing.decode_request(parts), frames[0])
         except Exception as error:
             self._sessions.send(route.bytes, failure(framing.id_of(parts), error))
 
@@ -169,13 +167,8 @@ class Service:
         self._fetching.start(session, request, rows)
 
     def _answer(self, session: Session, reply: messages.Message) -> None:
-        if session.is_closed:
-            return
-        try:
+        if not session.is_closed:
             self._sessions.send(session.route, reply)
-        except (TypeError, ValueError, OverflowError) as error:
-            # A value that msgpack cannot carry must not end the loop that serves everyone.
-            self._sessions.send(session.route, failure(reply.id, error))
 
     def _forget(self, session: Session) -> None:
         self._scheduler.forget(session)

@@ -36,6 +36,7 @@ class Job:
     number: int
     rows: bytes
     future: Future[Answer]
+    sent: float = 0.0
 
 
 class Owner(Protocol):
@@ -64,14 +65,15 @@ class Link:
         self.pace = Pace()
         self._context = context
         self._opening = opening
-        self._key = target.key
+        self._target = target
         self._shared_memory = target.shared_memory
         self._owner = owner
+        self._is_full = False
         self._ids = itertools.count(1)
         self._slots: SlotTable | None = None
         self._redial_at = _FIRST_REDIAL_SECONDS
         self._since_ping = self._since_refusal = 0.0
-        self.line = Line(context, address, self._key)
+        self.line = Line(context, address, self._target.key)
         self._greet()
 
     @property
@@ -85,10 +87,15 @@ class Link:
     @property
     def has_room(self) -> bool:
         # Half, since the server may still be making batches that were cancelled.
-        return len(self.jobs) < max(1, self._welcome.max_open_requests // 2)
+        most = max(1, self._welcome.max_open_requests // 2)
+        return len(self.jobs) < most and not self._is_full
 
     def fetch(self, job: Job) -> None:
-        request = messages.Fetch(next(self._ids), job.rows, self._released())
+        compact = self._target.compact
+        if compact is None:
+            compact = self._slots is None or self._target.finishes_on_device
+        request = messages.Fetch(next(self._ids), job.rows, self._released(), compact)
+        job.sent = time.perf_counter()
         try:
             self._send(request)
         except LimitError as error:
@@ -109,6 +116,7 @@ class Link:
         was_alive = self.is_alive
         self.silence += seconds
         self._since_ping += seconds
+        self._is_full = False
         self.pace.tick(seconds)
         if was_alive and not self.is_alive:
             self._owner.notice(f"The server at {self.address} has stopped answering.")
@@ -166,6 +174,11 @@ class Link:
             case messages.Failure(kind=messages.SESSION_LOST):
                 if self.refusal is None or self._is_opening:
                     self._greet()
+            case messages.Failure(kind="LimitError") if "--max-open-requests" in reply.message:
+                # Only cancelled batches can have filled it, and they will soon be done.
+                self._is_full = True
+                if job := self.jobs.pop(reply.id, None):
+                    self._owner.on_abandoned([job])
             case messages.Failure():
                 error = error_named(reply.kind, reply.message)
                 if job := self.jobs.pop(reply.id, None):
@@ -180,10 +193,12 @@ class Link:
         self._send(messages.Open(next(self._ids), **self._opening))
 
     def _take_batch(self, reply: messages.BatchReply, frames: list[memoryview]) -> None:
-        engine = self.opened.engine if self.opened else ""
+        if self.opened is None:
+            return
+        arrived = time.perf_counter()
         try:
             # Also when nobody wants it any more: dropping it is what frees its slots.
-            answer = unpack(reply, frames, self._slots, self.address, engine)
+            answer = unpack(reply, frames, self._slots, self.address, self.opened)
         except OSError as error:
             self._owner.notice(f"Shared memory failed ({error}); batches now travel as frames.")
             self._shared_memory = False
@@ -191,11 +206,15 @@ class Link:
             return
         if job := self.jobs.pop(reply.id, None):
             self.pace.note_batch(time.monotonic())
+            on_server = answer.seconds.pop("server", 0.0)
+            answer.seconds["network"] = max(0.0, arrived - job.sent - on_server)
+            if not self._target.finishes_on_device:
+                answer = answer.finished()
             self._owner.on_outcome(job, answer)
 
     def _redial(self) -> None:
         self.line.close(0)
-        self.line = Line(self._context, self.address, self._key)
+        self.line = Line(self._context, self.address, self._target.key)
         self._greet()
 
     def _greet(self) -> None:

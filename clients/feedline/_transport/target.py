@@ -22,6 +22,9 @@ class Target:
     shared_memory: bool
     working_folder: str
     key: ClientKey | None = field(repr=False)
+    compact: bool | None = None
+    """Whether images travel as uint8. By default they do unless they are in shared memory."""
+    finishes_on_device: bool = False
 
     @classmethod
     def of(

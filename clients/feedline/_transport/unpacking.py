@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline._transport.slots import SlotTable
 from feedline_protocol import messages
+from feedline_protocol.finishing import Finishing
 from feedline_protocol.framing import ALIGNMENT, ROW_TYPE, aligned_empty, text_of
 from feedline_protocol.keyed import Ids
 
@@ -25,6 +26,17 @@ class Answer:
     server: str
     engine: str
     transport: str
+    frame_bytes: int
+    unfinished: dict[str, Finishing]
+    """The columns that are still uint8."""
+
+    def finished(self) -> "Answer":
+        if not self.unfinished:
+            return self
+        columns = dict(self.columns)
+        for name, finishing in self.unfinished.items():
+            columns[name] = finishing.column(columns[name], aligned_empty)
+        return replace(self, columns=columns, unfinished={})
 
 
 def unpack(
@@ -32,7 +44,7 @@ def unpack(
     frames: Sequence[memoryview],
     slots: SlotTable | None,
     server: str,
-    engine: str,
+    opened: messages.Opened,
 ) -> Answer:
     transport = "frames"
 
@@ -64,8 +76,10 @@ def unpack(
         warnings=reply.warnings,
         seconds=reply.seconds,
         server=server,
-        engine=engine,
+        engine=opened.engine,
         transport=transport,
+        frame_bytes=sum(map(len, frames)),
+        unfinished={name: opened.finishings[name] for name in reply.compact},
     )
 
 

@@ -36,12 +36,13 @@ def imagenet_train(
     dtype: ImageType = "float32",
     layout: ImageLayout = "CHW",
     exif: bool = True,
+    reduced_decode: bool = False,
     label_offset: int = 0,
     **options: Any,
 ) -> Recipe:
     """Random resized crop, flip and normalize; shuffled, with the last short batch dropped."""
     image = (
-        ops.Decode(exif=exif),
+        ops.Decode(exif=exif, reduced=reduced_decode),
         ops.RandomResizedCrop(size, scale, ratio, interpolation),
         ops.RandomHorizontalFlip(),
         *to_tensor(mean, std, dtype, layout),
@@ -62,6 +63,7 @@ def imagenet_eval(
     dtype: ImageType = "float32",
     layout: ImageLayout = "CHW",
     exif: bool = True,
+    reduced_decode: bool = False,
     label_offset: int = 0,
     **options: Any,
 ) -> Recipe:
@@ -74,6 +76,11 @@ def imagenet_eval(
             FeedlineWarning,
             stacklevel=2,
         )
-    image = (ops.Decode(exif=exif), resizing, crop, *to_tensor(mean, std, dtype, layout))
+    image = (
+        ops.Decode(exif=exif, reduced=reduced_decode),
+        resizing,
+        crop,
+        *to_tensor(mean, std, dtype, layout),
+    )
     fields = [Field("image", image), label_field(label_offset)]
     return recipe(source, fields, batch_size=batch_size, **options)

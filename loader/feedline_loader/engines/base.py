@@ -3,19 +3,36 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from feedline_loader.engines.steps import ImageJob, Output
+import numpy as np
 
-Runner = Callable[[ImageJob, dict[str, Output]], None]
-"""Fills the outputs, one for each view. Several threads call it at once."""
+from feedline_loader.engines.image_cache import ImageCache
+from feedline_loader.engines.steps import Array, ImageJob, Output
+from feedline_protocol.finishing import Finishing
+
+Runner = Callable[[ImageJob, dict[str, Output]], dict[str, float]]
+"""Fills the outputs, one for each view, and returns the seconds of each stage that it can time.
+Several threads call it at once."""
 
 
 class EngineFailure(Exception):
     """DALI gave up on a batch, most likely because of one image."""
 
+    def __init__(self, message: str, file: Array | None = None) -> None:
+        super().__init__(message)
+        self.file = file
+        """The first one that the decoder refused, if it said which."""
+
+    def rows_named(self, job: ImageJob) -> list[int]:
+        if self.file is None:
+            return []
+        shares = (np.may_share_memory(memoryview(file), self.file) for file in job.images)
+        return [row for row, is_named in enumerate(shares) if is_named]
+
 
 class Engine(ABC):
     name: str
     threads: int
+    cache: ImageCache | None = None
 
     @abstractmethod
     def runner(self) -> Runner:
@@ -28,3 +45,6 @@ class Engine(ABC):
     @abstractmethod
     def batches_in_flight(self, batch_size: int) -> int:
         """How many batches it takes to keep the engine busy."""
+
+    def finish(self, finishing: Finishing, pixels: Array, output: Array) -> None:
+        finishing.apply(pixels, output)

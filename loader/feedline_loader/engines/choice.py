@@ -10,7 +10,9 @@ import numpy as np
 
 from feedline_loader.engines.base import Engine, EngineFailure
 from feedline_loader.engines.dali import DaliEngine
+from feedline_loader.engines.image_cache import ImageCache
 from feedline_loader.engines.pipelines import PipelinePool, Placement
+from feedline_loader.engines.several import SeveralEngines
 from feedline_protocol.errors import ServerError
 
 CpuEngine = Literal["auto", "tuned", "dali"]
@@ -23,28 +25,33 @@ class Choice:
 
 
 def choose_engine(
-    device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float = 0.65
+    device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float = 0.65, cache: int = 0
 ) -> Choice:
-    """`device` is cpu, gpu[:N] or auto[:N]; with auto, N wraps around the GPUs that there are."""
-    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+))?", device)
+    """`device` is cpu, gpu[:N[,N...]] or auto[:N]; with auto, N wraps around the GPUs there are."""
+    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+(?:,\d+)*))?", device)
     if parsed is None:
-        raise ServerError(f"The device must be auto, cpu, gpu or gpu:N, but is {device!r}.")
-    kind, index = parsed[1], int(parsed[2] or 0)
+        raise ServerError(
+            f"The device must be auto, cpu, gpu, gpu:N or gpu:N,M, but is {device!r}."
+        )
+    kind, indices = parsed[1], sorted({int(index) for index in (parsed[2] or "0").split(",")})
     if kind is None or (kind == "auto" and cpu_engine == "tuned"):
-        return _on_cpu(cpu_engine, threads, "the CPU was asked for")
+        return _on_cpu(cpu_engine, threads, cache, "the CPU was asked for")
     try:
         count = count_gpus()
-        if kind == "gpu" and index >= count:
+        if kind == "gpu" and indices[-1] >= count:
             raise ServerError(f"the driver shows {count} GPUs, numbered from 0")
-        placement = Placement(threads, index % count, hw_decoder_load)
-        _try_dali(placement)
+        each = max(1, threads // len(indices))
+        placements = [Placement(each, index % count, hw_decoder_load) for index in indices]
+        for placement in placements:
+            _try_dali(placement)
     except ServerError as why:
         if kind == "gpu":
             raise ServerError(
                 f"--device {device} cannot be used: {why}. Mend that, or use --device cpu."
             ) from None
-        return _on_cpu(cpu_engine, threads, f"no GPU is usable: {why}")
-    return Choice(DaliEngine(placement), f"GPU {placement.gpu} is usable")
+        return _on_cpu(cpu_engine, threads, cache, f"no GPU is usable: {why}")
+    engines = [DaliEngine(placement) for placement in placements]
+    return Choice(engines[0] if len(engines) == 1 else SeveralEngines(engines), "a GPU is usable")
 
 
 def count_gpus() -> int:
@@ -72,7 +79,7 @@ def _try_dali(placement: Placement) -> None:
         ) from None
 
 
-def _on_cpu(cpu_engine: CpuEngine, threads: int, reason: str) -> Choice:
+def _on_cpu(cpu_engine: CpuEngine, threads: int, cache: int, reason: str) -> Choice:
     if cpu_engine == "dali":
         return Choice(DaliEngine(Placement(threads)), f"{reason}; the DALI graph was asked for")
     if importlib.util.find_spec("feedline_loader.engines._kernel") is None:
@@ -82,4 +89,4 @@ def _on_cpu(cpu_engine: CpuEngine, threads: int, reason: str) -> Choice:
         return Choice(DaliEngine(Placement(threads)), f"{reason}; {missing}")
     from feedline_loader.engines.tuned import TunedEngine
 
-    return Choice(TunedEngine(threads), reason)
+    return Choice(TunedEngine(threads, ImageCache(cache) if cache else None), reason)

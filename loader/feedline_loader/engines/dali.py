@@ -23,9 +23,10 @@ class DaliEngine(Engine):
     def runner(self) -> Runner:
         graph = Graph(self._placement)
 
-        def run(job: ImageJob, outputs: dict[str, Output]) -> None:
+        def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
             with self._lanes:
                 graph.run(job, outputs)
+            return {}
 
         return run
 

@@ -61,7 +61,7 @@ class Decoder:
             yield images
 
     def undecodable(self, job: ImageJob) -> list[int]:
-        """Found by halving, since DALI does not say which image failed."""
+        """Found by halving, since DALI names at most one image."""
         if job.decode is None:
             return []
         try:

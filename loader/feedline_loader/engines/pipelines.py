@@ -1,5 +1,6 @@
 """Building, feeding and reusing DALI pipelines."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,8 +63,13 @@ class PipelinePool:
         try:
             outputs = pipeline.run(**inputs)
         except (RuntimeError, ValueError, IndexError) as error:
-            # A pipeline that has failed stays broken, so it does not go back.
-            raise EngineFailure(str(error)) from None
+            # A pipeline that has failed stays broken, so it does not go back. Nor may a traceback
+            # keep it, with its threads and buffers, until the next garbage collection.
+            del pipeline
+            error.__traceback__ = None
+            named = re.search(r"Failed to decode sample #(\d+)", str(error))
+            file = inputs["files"][int(named[1])] if named else None
+            raise EngineFailure(str(error), file) from None
         yield [[np.asarray(image) for image in output] for output in outputs]
         self._idle.append(pipeline)
 

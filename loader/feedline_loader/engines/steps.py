@@ -17,6 +17,7 @@ from feedline_protocol.ops.base import Interpolation
 
 Array = NDArray[Any]
 Allocate = Callable[[Sequence[int], DTypeLike], Array]
+Rows = slice | list[int]
 Output = Array | list[Array]
 """One array when all images have one size, and else one an image."""
 
@@ -33,6 +34,8 @@ class Resample:
     filter: Interpolation | None = None
     flips: NDArray[np.bool_] | None = None
     """Whether to mirror along (height, width), after the rest."""
+    is_random: bool = False
+    """Whether the box or the size was drawn, and so differs from epoch to epoch."""
 
     @classmethod
     def whole(cls, size: Ids) -> "Resample":
@@ -54,9 +57,10 @@ class Resample:
         shift = np.tile(origin, 2)
         return replace(self, window=self.window - shift, box=self.box - shift)
 
-    def rows(self, rows: slice) -> "Resample":
+    def rows(self, rows: Rows) -> "Resample":
         flips = None if self.flips is None else self.flips[rows]
-        return Resample(self.window[rows], self.box[rows], self.size[rows], self.filter, flips)
+        window, box, size = self.window[rows], self.box[rows], self.size[rows]
+        return Resample(window, box, size, self.filter, flips, self.is_random)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class GraphStep:
     build: Callable[..., Any]
     inputs: dict[str, Array] = field(default_factory=dict)
 
-    def rows(self, rows: slice) -> "GraphStep":
+    def rows(self, rows: Rows) -> "GraphStep":
         return GraphStep(self.build, {name: value[rows] for name, value in self.inputs.items()})
 
 
@@ -82,6 +86,10 @@ class Finish:
     dtype: str = "uint8"
     planar: bool = False
 
+    @classmethod
+    def plain(cls, channels: int, planar: bool = False) -> "Finish":
+        return cls((1.0,) * channels, (0.0,) * channels, planar=planar)
+
 
 @dataclass(frozen=True)
 class View:
@@ -91,7 +99,7 @@ class View:
     finish: Finish
     size: Ids
 
-    def rows(self, rows: slice) -> "View":
+    def rows(self, rows: Rows) -> "View":
         return View(tuple(step.rows(rows) for step in self.steps), self.finish, self.size[rows])
 
     def allocate(self, allocate: Allocate) -> Output:
@@ -112,13 +120,16 @@ class ImageJob:
     decode: Decode | None
     views: dict[str, View]
     """When there is something to decode, each view starts with a Resample."""
+    sizes: Ids
+    """Of the whole images."""
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def rows(self, rows: slice) -> "ImageJob":
+    def rows(self, rows: Rows) -> "ImageJob":
         views = {name: view.rows(rows) for name, view in self.views.items()}
-        return ImageJob(self.images[rows], self.decode, views)
+        images = self.images[rows] if isinstance(rows, slice) else [self.images[r] for r in rows]
+        return ImageJob(images, self.decode, views, self.sizes[rows])
 
     def window(self) -> Ids:
         """The part of each image that any view reads."""

@@ -1,27 +1,19 @@
 """The tuned CPU path: DALI decodes the crop, and one SIMD pass writes the outgoing buffer."""
 
 import math
-from collections.abc import Sequence
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-import numpy as np
-
-from feedline_loader.engines import _kernel
+from feedline_loader.engines import _kernel, kernel
 from feedline_loader.engines.base import Engine, Runner
 from feedline_loader.engines.decoding import Decoder
 from feedline_loader.engines.graph import Graph
+from feedline_loader.engines.image_cache import ImageCache
 from feedline_loader.engines.pipelines import Placement
-from feedline_loader.engines.steps import (
-    Array,
-    Finish,
-    ImageJob,
-    Output,
-    Resample,
-    View,
-    cropped,
-    first_resample,
-)
+from feedline_loader.engines.steps import Array, ImageJob, Output, Resample, View, cropped
+from feedline_loader.engines.supply import Supply
+from feedline_protocol.finishing import Finishing
 
 # A call into DALI costs about as much as one image, so each thread takes many at a time.
 _SMALLEST_CHUNK = 16
@@ -30,27 +22,43 @@ _ONE_THREAD = Placement(threads=1)
 
 
 class TunedEngine(Engine):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cache: ImageCache | None = None) -> None:
         self.name = f"tuned-{_kernel.simd}"
         self.threads = threads
+        self.cache = cache
         self._workers = ThreadPoolExecutor(threads, thread_name_prefix="engine")
         self._decoder = Decoder(_ONE_THREAD)
 
     def runner(self) -> Runner:
+        supply = Supply(self._decoder, self.cache)
         graphs: dict[str, Graph] = {}
 
-        def run(job: ImageJob, outputs: dict[str, Output]) -> None:
+        def run_chunk(
+            job: ImageJob, outputs: dict[str, Output], rows: slice
+        ) -> tuple[float, float]:
+            began = time.perf_counter()
+            with supply.pixels(job.rows(rows)) as chunk:
+                decoded = time.perf_counter()
+                for name, view in chunk.views.items():
+                    graph = graphs.get(name) or graphs.setdefault(name, Graph(_ONE_THREAD))
+                    _make_view(chunk, view, outputs[name][rows], graph)
+            return decoded - began, time.perf_counter() - decoded
+
+        def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
             size = math.ceil(len(job) / self._chunk_count(len(job)))
             chunks = [
-                self._workers.submit(self._run_chunk, job, outputs, slice(at, at + size), graphs)
+                self._workers.submit(run_chunk, job, outputs, slice(at, at + size))
                 for at in range(0, len(job), size)
             ]
             # After a failure too: no thread may still be writing when the outputs are reused.
             wait(chunks)
-            for chunk in chunks:
-                chunk.result()
+            decode, transform = zip(*(chunk.result() for chunk in chunks), strict=True)
+            return {"decode": sum(decode), "transform": sum(transform)}
 
         return run
+
+    def finish(self, finishing: Finishing, pixels: Array, output: Array) -> None:
+        kernel.finish(finishing, pixels, output)
 
     def undecodable(self, job: ImageJob) -> list[int]:
         return self._decoder.undecodable(job)
@@ -61,52 +69,19 @@ class TunedEngine(Engine):
     def _chunk_count(self, rows: int) -> int:
         return max(math.ceil(rows / _LARGEST_CHUNK), min(self.threads, rows // _SMALLEST_CHUNK))
 
-    def _run_chunk(
-        self, whole: ImageJob, outputs: dict[str, Output], rows: slice, graphs: dict[str, Graph]
-    ) -> None:
-        job = whole.rows(rows)
-        window = job.window()
 
-        def make_views(images: Sequence[Array]) -> None:
-            for name, view in job.views.items():
-                first = first_resample(view).seen_from(window[:, :2])
-                graph = graphs.get(name) or graphs.setdefault(name, Graph(_ONE_THREAD))
-                shifted = replace(view, steps=(first, *view.steps[1:]))
-                _make_view(images, shifted, outputs[name][rows], graph)
-
-        if job.decode is None:
-            make_views(cropped(job.images, window))
-        else:
-            with self._decoder.decode(job.decode, job.images, window) as images:
-                make_views(images)
-
-
-def _make_view(images: Sequence[Array], view: View, output: Output, graph: Graph) -> None:
+def _make_view(job: ImageJob, view: View, output: Output, graph: Graph) -> None:
     """The kernel takes the leading resamples, and the graph whatever is left."""
-    steps = list(view.steps)
-    channels = len(view.finish.scale)
-    while steps and isinstance(step := steps[0], Resample) and step.filter != "bilinear_tf1":
+    images, steps = job.images, list(view.steps)
+    while steps and isinstance(step := steps[0], Resample):
+        if step.filter == "bilinear_tf1":
+            # Cut out first, so that the values are the same from a whole, cached image.
+            images, steps[0] = cropped(images, step.window), step.seen_from(step.window[:, :2])
+            break
         del steps[0]
         if not steps:
-            resample(images, step, view.finish, output)
+            kernel.resample(images, step, view.finish, output)
             return
-        between = [np.empty((*size, channels), np.uint8) for size in step.size.tolist()]
-        resample(images, step, Finish((1.0,) * channels, (0.0,) * channels), between)
-        images = between
-    graph.run(ImageJob(images, None, {"": replace(view, steps=tuple(steps))}), {"": output})
-
-
-def resample(images: Sequence[Array], step: Resample, finish: Finish, output: Output) -> None:
-    flips = np.zeros(len(images), np.uint8)
-    if step.flips is not None:
-        flips = (step.flips @ (2, 1)).astype(np.uint8)
-    _kernel.resample(
-        cropped(images, step.window),
-        step.box - np.tile(step.window[:, :2], 2),
-        flips,
-        output,
-        step.filter or "nearest",
-        finish.scale,
-        finish.shift,
-        finish.planar,
-    )
+        images = kernel.resampled(images, step)
+    rest = ImageJob(images, None, {"": replace(view, steps=tuple(steps))}, job.sizes)
+    graph.run(rest, {"": output})

@@ -7,12 +7,16 @@ from feedline_protocol.spec import Name, PositiveFloat
 
 
 class Decode(BaseOp, frozen=True, tag="decode"):
-    """Decode an image file to RGB or grey; with `exif`, turn it upright first."""
+    """Decode an image file to RGB or grey; with `exif`, turn it upright first.
+
+    With `reduced`, the tuned path decodes large JPEGs at a fraction of their size.
+    """
 
     takes = (Form.STORED,)
 
     channels: Literal[1, 3] = 3
     exif: bool = True
+    reduced: bool = False
 
 
 class RawPixels(BaseOp, frozen=True, tag="raw_pixels"):

@@ -35,7 +35,7 @@ def _flag(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
     if get_origin(kind) is tuple:
         kind, default, metavar = list[str], " ".join(default), "TEXT"
     elif kind is ByteSize:
-        kind, default, metavar = str, f"{default / 2**30:g}GB", "SIZE"
+        kind, default, metavar = str, default and f"{default / 2**30:g}GB", "SIZE"
     flag = typer.Option(
         f"--{option.name.replace('_', '-')}",
         help=meta.description,

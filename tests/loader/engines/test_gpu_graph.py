@@ -16,8 +16,9 @@ GPU = Placement(threads=4, gpu=0, hw_decoder_load=0.8)
 def trace(recipe, placement=GPU):
     program = Program(recipe.fields[0])
     draws = Draws(0, np.zeros(2, np.int64), np.arange(2))
-    view = program.plan(np.array([[300, 400], [500, 375]]), draws).view()
-    job = ImageJob([b"a", b"b"], program.loader, {"image": view})
+    sizes = np.array([[300, 400], [500, 375]])
+    view = program.plan(sizes, draws).view()
+    job = ImageJob([b"a", b"b"], program.loader, {"image": view}, sizes)
     pipeline = define_pipeline(
         lambda nodes: define_graph(job, nodes, placement), graph_inputs(job), placement
     )

@@ -1,0 +1,28 @@
+"""Which image fields can stay uint8 until the last moment, and what finishes them exactly."""
+
+import numpy as np
+
+from feedline_loader.engines.base import Engine
+from feedline_loader.engines.steps import Finish, ImageJob, Resample, View
+from feedline_protocol.finishing import Finishing
+
+
+def finishing_for(view: View, engine: Engine) -> Finishing | None:
+    """None if the field is uint8 anyway, or is made from pixels that were never rounded."""
+    unrounded = any(isinstance(s, Resample) and s.filter == "bilinear_tf1" for s in view.steps)
+    finish = view.finish
+    if unrounded or finish.dtype == "uint8":
+        return None
+    # Engines round differently, so the engine itself is asked what it makes of each level.
+    channels, size = len(finish.scale), np.array([[1, 256]])
+    ramp = np.repeat(np.arange(256, dtype=np.uint8), channels).reshape(1, 256, channels)
+    probe = View((Resample.whole(size),), finish, size)
+    levels = probe.allocate(np.empty)
+    engine.runner()(ImageJob([ramp], None, {"": probe}, size), {"": levels})
+    table = levels[0][:, 0] if finish.planar else levels[0][0].T
+    return Finishing(finish.dtype, finish.planar, finish.scale, finish.shift, table.tobytes())
+
+
+def as_uint8(view: View) -> View:
+    finish = Finish.plain(len(view.finish.scale), view.finish.planar)
+    return View(view.steps, finish, view.size)
