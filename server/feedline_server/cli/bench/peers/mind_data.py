@@ -46,8 +46,9 @@ class _Listed:
     def __len__(self) -> int:
         return len(self._files.paths)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return np.fromfile(self._files.paths[index], np.uint8), self._files.labels[index]
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        encoded = np.fromfile(self._files.paths[index], np.uint8)
+        return encoded, np.array(self._files.labels[index])
 
 
 def _read(work: Work) -> Any:
