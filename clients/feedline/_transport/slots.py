@@ -10,6 +10,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._transport.forks import Heirs
+
 _SECONDS_FOR_A_SLOT = 5
 
 
@@ -36,17 +38,23 @@ class SlotTable:
         self._channel = channel
         self._mappings: dict[int, mmap.mmap] = {}
         self._released: deque[int] = deque()
+        self._heirs = Heirs()
 
     def view(self, slot: int) -> NDArray[np.uint8]:
         """The slot is released once this array and all that were made from it are gone."""
         while slot not in self._mappings:
             self._receive()
         memory = np.frombuffer(self._mappings[slot], np.uint8)
+        self._heirs.in_view.add(slot)
         weakref.finalize(memory, self._released.append, slot).atexit = False
         return memory
 
     def take_released(self) -> tuple[int, ...]:
-        return tuple(self._released.popleft() for _ in range(len(self._released)))
+        dropped = {self._released.popleft() for _ in range(len(self._released))}
+        self._heirs.in_view -= dropped
+        inherited = dropped & self._heirs.held()
+        self._released.extend(inherited)
+        return tuple(dropped - inherited)
 
     def retire(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -56,6 +64,7 @@ class SlotTable:
         """Batches that are still held keep their own mapping alive."""
         self._channel.close()
         self._mappings.clear()
+        self._heirs.close()
 
     def _receive(self) -> None:
         label, descriptors, _, _ = socket.recv_fds(self._channel, 32, 1)
