@@ -1,6 +1,7 @@
 """What a checkpoint holds: the place, and enough about the run to refuse another."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,8 +78,8 @@ def data_differences(
 def _field_digests(fields: tuple[Field, ...]) -> dict[str, str]:
     groups: dict[str, list[Any]] = {}
     for field in sorted(fields, key=lambda field: field.name):
-        is_named = len(groups) < _MOST_FIELDS_NAMED and len(field.name) <= 24
-        name = field.name if is_named and field.name.isascii() else "(others)"
+        is_named = len(groups) < _MOST_FIELDS_NAMED and len(json.dumps(field.name)) <= 26
+        name = field.name if is_named else "(others)"
         # Type and layout are left out: they follow the framework, and change no sample.
         kept = [op for op in field.ops if not isinstance(op, ops.Cast | ops.Layout)]
         groups.setdefault(name, []).append([field.name, field.column, field.default, kept])
