@@ -1,0 +1,170 @@
+"""Three servers and four ranks are killed, frozen and restarted. No sample may be harmed.
+
+Usage: python benchmarks/faults.py [--faults 120] [--seed 0]. The seed fixes the faults and their
+spacing. The exit status is 1 if any sample was lost, repeated or changed.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from rig import Server, digests, write_photos
+
+from feedline import FeedlineWarning, Loader, presets
+
+SERVERS = 3
+RANKS = 4
+SAMPLES = 250
+SECONDS_A_STEP = 0.04
+RECIPE = presets.imagenet_train("photos", batch_size=4, size=48, last_batch="partial")
+
+Row = tuple[int, int, str]
+
+
+class Rank:
+    """A trainer that writes down each batch with its checkpoint, and resumes from the last."""
+
+    def __init__(self, number: int, addresses: list[str], folder: Path) -> None:
+        self._number = number
+        self._addresses = addresses
+        self._journal = folder / f"rank{number}.jsonl"
+        self._epochs_file = folder / "epochs"
+        self._journal.touch()
+        self.crashes = 0
+        self.start()
+
+    def start(self) -> None:
+        # A kill may have torn the last line.
+        os.truncate(self._journal, self._journal.read_bytes().rfind(b"\n") + 1)
+        self.process = multiprocessing.get_context("fork").Process(target=self._train)
+        self.process.start()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.crashes += self.process.exitcode not in (0, -signal.SIGKILL)
+
+    def steps(self) -> list[Any]:
+        return [json.loads(line) for line in self._journal.read_text().split("\n")[:-1]]
+
+    def rows(self) -> list[Row]:
+        return [tuple(row) for step in self.steps() for row in step["rows"]]
+
+    def _train(self) -> None:
+        warnings.simplefilter("ignore", FeedlineWarning)
+        loader = Loader(
+            RECIPE, self._addresses, rank=self._number, world_size=RANKS, timeout=120,
+            shared_memory=self._number % 2 == 0,
+        )  # fmt: skip
+        if steps := self.steps():
+            loader.load_state_dict(steps[-1]["state"])
+        with loader, self._journal.open("a", buffering=1) as journal:
+            while not self._epochs_file.is_symlink() or loader.epoch < self._epochs():
+                for batch in loader:
+                    time.sleep(0 if self._epochs_file.is_symlink() else SECONDS_A_STEP)
+                    step = {"rows": digests(batch), "state": loader.state_dict()}
+                    journal.write(json.dumps(step) + "\n")
+
+    def _epochs(self) -> int:
+        return int(os.readlink(self._epochs_file))
+
+
+def send(target: Server | Rank, number: signal.Signals) -> None:
+    assert target.process.pid is not None
+    os.kill(target.process.pid, number)
+
+
+def wreak(servers: list[Server], ranks: list[Rank], faults: int, seed: int) -> Counter[str]:
+    """Thawing is not counted as a fault. In the end everything runs again."""
+    chance, done = random.Random(seed), Counter[str]()
+    down: dict[Server | Rank, str] = {}
+
+    def bring_back(target: Server | Rank) -> None:
+        if down.pop(target) == "freeze":
+            send(target, signal.SIGCONT)
+        else:
+            target.start()
+            done[f"{type(target).__name__.lower()} restart"] += 1
+
+    while done.total() < faults:
+        # Now and then long enough for both sides to give the other up.
+        time.sleep(3.5 if chance.random() < 0.05 else chance.uniform(0, 0.6))
+        if down and chance.random() < 0.25 * len(down):
+            bring_back(chance.choice(list(down)))
+            continue
+        target = chance.choice([each for each in [*servers * 3, *ranks] if each not in down])
+        down[target] = fault = chance.choice(["kill", "freeze"])
+        done[f"{type(target).__name__.lower()} {fault}"] += 1
+        if fault == "kill":
+            target.close()
+        else:
+            send(target, signal.SIGSTOP)
+    for target in list(down):
+        bring_back(target)
+    return done
+
+
+def undisturbed(address: str, rank: int, epochs: int) -> list[Row]:
+    with Loader(RECIPE, address, rank=rank, world_size=RANKS, repeat=epochs) as loader:
+        return [row for batch in loader for row in digests(batch)]
+
+
+def harm(got: list[list[Row]], expected: list[list[Row]], epochs: int) -> dict[str, int]:
+    seen = Counter((epoch, id) for rows in got for epoch, id, _ in rows)
+    due = Counter((epoch, id) for epoch in range(epochs) for id in range(SAMPLES))
+    right = {row for rows in expected for row in rows}
+    return {
+        "lost": (due - seen).total(),
+        "repeated": (seen - due).total(),
+        "changed": sum(row not in right for rows in got for row in rows),
+        "ranks out of order": sum(mine != due for mine, due in zip(got, expected, strict=True)),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        write_photos(folder / "photos", SAMPLES)
+        binds = ["tcp://127.0.0.1:*"] * (SERVERS - 1) + [f"ipc://{folder}/server"]
+        servers = [
+            stack.enter_context(closing(Server(folder, bind, "--client-timeout", "2")))
+            for bind in binds
+        ]
+        addresses = [server.address for server in servers]
+        ranks = [stack.enter_context(closing(Rank(n, addresses, folder))) for n in range(RANKS)]
+        done = wreak(servers, ranks, options.faults, options.seed)
+
+        for rank in ranks:
+            send(rank, signal.SIGSTOP)
+        epochs = 3 + max((row[0] for rank in ranks for row in rank.rows()), default=0)
+        # A link appears with its content, where a file would at first be empty.
+        (folder / "epochs").symlink_to(str(epochs))
+        for rank in ranks:
+            send(rank, signal.SIGCONT)
+        for rank in ranks:
+            rank.process.join()
+        got = [rank.rows() for rank in ranks]
+        found = harm(got, [undisturbed(addresses[0], n, epochs) for n in range(RANKS)], epochs)
+    found["ranks crashed"] = sum(rank.crashes for rank in ranks)
+    print(f"{done.total()} faults:", ", ".join(f"{n} {kind}s" for kind, n in sorted(done.items())))
+    print(f"{epochs * SAMPLES} samples:", ", ".join(f"{n} {kind}" for kind, n in found.items()))
+    return int(any(found.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
