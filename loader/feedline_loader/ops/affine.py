@@ -1,0 +1,72 @@
+"""Affine maps of images. A matrix is (2, 3) and takes a point (y, x, 1) to where it goes.
+
+Points are measured from the image's top left corner, so the first pixel's centre is (0.5, 0.5).
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from nvidia.dali import fn, types
+
+from feedline_loader.draws import Floats
+from feedline_loader.plan import ImagePlan, Move
+from feedline_protocol.keyed import Ids
+
+_FILTERS = {"nearest": types.INTERP_NN, "bilinear": types.INTERP_LINEAR}
+
+
+def warp(
+    plan: ImagePlan,
+    matrices: Floats,
+    interpolation: Literal["nearest", "bilinear"] = "nearest",
+    fill: int = 0,
+    size: Ids | None = None,
+) -> None:
+    """Move each image by its matrix, onto a canvas of `size` or else of its own size."""
+
+    def build(images: Any, matrix: Any, canvas: Any) -> Any:
+        return fn.warp_affine(
+            images, matrix=matrix, size=canvas, interp_type=_FILTERS[interpolation], fill_value=fill
+        )
+
+    size = plan.size if size is None else size
+    # DALI maps from the output to the input, and in (x, y).
+    backwards = inverted(matrices)[:, ::-1][:, :, (1, 0, 2)]
+    plan.apply(
+        build,
+        Move(matrices, size),
+        matrix=backwards.astype(np.float32),
+        canvas=size.astype(np.float32),
+    )
+
+
+def affine_matrices(
+    size: Ids,
+    *,
+    angle: ArrayLike = 0.0,
+    translate: ArrayLike = 0.0,
+    scale: ArrayLike = 1.0,
+    shear_x: ArrayLike = 0.0,
+    shear_y: ArrayLike = 0.0,
+    centre: ArrayLike | None = None,
+) -> Floats:
+    """What torchvision's `affine` does: shear, turn clockwise and scale about `centre`, then move.
+
+    Angles are in degrees. `translate` and `centre` are (y, x), by default the image's centre.
+    """
+    turn, along_x, along_y = (
+        np.broadcast_to(np.radians(each), len(size)) for each in (angle, shear_x, shear_y)
+    )
+    x_axis = np.stack([np.sin(turn - along_y), np.cos(turn - along_y)], axis=1)
+    x_axis /= np.cos(along_y)[:, None]
+    y_axis = np.stack([np.cos(turn), -np.sin(turn)], axis=1) - x_axis * np.tan(along_x)[:, None]
+    linear = np.stack([y_axis, x_axis], axis=2) * np.reshape(scale, (-1, 1, 1))
+    pivot = np.broadcast_to(size / 2 if centre is None else np.asarray(centre), size.shape)
+    shift = pivot + np.asarray(translate) - np.einsum("nij,nj->ni", linear, pivot)
+    return np.concatenate([linear, shift[:, :, None]], axis=2)
+
+
+def inverted(matrices: Floats) -> Floats:
+    linear = np.linalg.inv(matrices[:, :, :2])
+    return np.concatenate([linear, -linear @ matrices[:, :, 2:]], axis=2)
