@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.keyed import Ids
-from feedline_protocol.messages import Message, Reply, Request
+from feedline_protocol.messages import Count, Message, Reply, Request
 
 VERSION = b"feedline/1"
 ALIGNMENT = 64
@@ -19,6 +19,12 @@ ROW_TYPE = np.dtype("<i8")
 Frame = bytes | memoryview
 Decoded = TypeVar("Decoded")
 
+
+class _Id(msgspec.Struct):
+    id: Count
+
+
+_ids = msgspec.msgpack.Decoder(_Id)
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 _replies: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
@@ -31,6 +37,14 @@ def decode_request(frames: Sequence[Frame]) -> Request:
     if len(frames) > 2 and frames[0] == VERSION:
         raise ProtocolError(f"A request has 2 frames, but this one has {len(frames)}.")
     return _decode(frames, _requests)
+
+
+def id_of(frames: Sequence[Frame]) -> int:
+    """The id to refuse a request under, or 0 if not even that can be read."""
+    try:
+        return _decode(frames, _ids).id
+    except ProtocolError:
+        return 0
 
 
 def decode_reply(frames: Sequence[Frame]) -> Reply:

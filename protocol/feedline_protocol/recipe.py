@@ -12,6 +12,8 @@ from feedline_protocol.spec import Name, NonNegative, Positive, Probability, See
 
 RECIPE_VERSION = 1
 
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 LastBatch = Literal["drop", "partial", "pad", "wrap"]
 OnError = Literal["replace", "skip", "raise"]
 
@@ -130,14 +132,14 @@ class Recipe(Spec, frozen=True):
     def from_json(cls, text: str | bytes) -> "Recipe":
         try:
             return cls.from_dict(msgspec.json.decode(text))
-        except msgspec.DecodeError as error:
+        except _UNREADABLE as error:
             raise RecipeError(f"The recipe is not valid JSON: {error}") from None
 
     @classmethod
     def from_toml(cls, text: str | bytes) -> "Recipe":
         try:
             return cls.from_dict(msgspec.toml.decode(text))
-        except msgspec.DecodeError as error:
+        except _UNREADABLE as error:
             raise RecipeError(f"The recipe is not valid TOML: {error}") from None
         except ImportError as error:
             raise MissingExtraError.for_feature("Reading TOML on Python 3.10", "toml") from error

@@ -12,6 +12,7 @@ import zmq
 from feedline_protocol import framing
 from feedline_protocol.errors import LimitError
 from feedline_protocol.messages import Message
+from feedline_server.failures import failure
 from feedline_server.handoff import SlotListener
 from feedline_server.loop import Loop
 from feedline_server.options import ServerOptions
@@ -61,7 +62,11 @@ class Sessions:
         return session
 
     def send(self, route: bytes, message: Message, arrays: Sequence[Any] = ()) -> None:
-        frames = [route, *framing.encode(message), *arrays]
+        try:
+            frames = [route, *framing.encode(message), *arrays]
+        except (TypeError, ValueError, OverflowError) as error:
+            # A value that msgpack cannot carry must not end the loop that serves everyone.
+            frames = [route, *framing.encode(failure(message.id, error))]
         try:
             self._router.send_multipart(frames, zmq.NOBLOCK, copy=False)
         except zmq.ZMQError as error:

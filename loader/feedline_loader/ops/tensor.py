@@ -13,8 +13,12 @@ from feedline_protocol import ops
 @image_op(ops.Normalize)
 def normalize(op: ops.Normalize, plan: ImagePlan, draws: Draws) -> None:
     finish = plan.finish
-    scale = np.divide(finish.scale, op.max_value) / op.std
-    shift = (np.divide(finish.shift, op.max_value) - op.mean) / op.std
+    with np.errstate(all="ignore"):
+        scale = np.divide(finish.scale, op.max_value) / op.std
+        shift = (np.divide(finish.shift, op.max_value) - op.mean) / op.std
+        # The kernel takes the first two, and DALI the others.
+        if not np.isfinite(np.array([scale, shift, 1 / scale, shift / scale], np.float32)).all():
+            op.refuse("std", "with this mean and max_value must give values that float32 can hold")
     dtype = "float32" if finish.dtype == "uint8" else finish.dtype
     plan.finish = replace(
         finish, scale=tuple(scale.tolist()), shift=tuple(shift.tolist()), dtype=dtype

@@ -61,14 +61,14 @@ def test_a_bad_file_is_an_error_of_its_row_alone(data):
     source = opened(Items(paths), data, limits=DataLimits(max_record_bytes=10))
     rows = source.read(np.arange(5), ["image"])
     assert rows.columns["image"][2] == b"a.jpg"
-    reasons = {0: "missing", 1: "max_record_bytes", 3: "folder", 4: "Not a regular file"}
+    reasons = {0: "missing", 1: "--max-record-bytes", 3: "folder", 4: "Not a regular file"}
     assert rows.errors.keys() == reasons.keys()
     assert all(reason in rows.errors[row] for row, reason in reasons.items())
 
 
 def test_a_batch_of_too_many_bytes_is_refused(data):
     touch(data, *NAMES)
-    with pytest.raises(LimitError, match="max_batch_bytes"):
+    with pytest.raises(LimitError, match="--max-batch-bytes"):
         column(opened(Folder("."), data, limits=DataLimits(max_batch_bytes=20)), "image")
 
 

@@ -67,10 +67,10 @@ def test_a_value_outlives_later_reads(data, open_source):
 
 def test_limits_are_named(data, open_source):
     write_shard(data / "s", [{"image": b"x"}, {"image": bytes(5000)}])
-    with pytest.raises(LimitError, match=r"'s#1'.*max_record_bytes is 4,000"):
+    with pytest.raises(LimitError, match=r"'s#1'.*--max-record-bytes is 4,000"):
         open_source("s", limits=DataLimits(max_record_bytes=4000))
     source = open_source("s", limits=DataLimits(max_batch_bytes=8000))
-    with pytest.raises(LimitError, match="max_batch_bytes is 8,000"):
+    with pytest.raises(LimitError, match="--max-batch-bytes is 8,000"):
         source.read(np.array([1, 1]), ["image"])
 
 

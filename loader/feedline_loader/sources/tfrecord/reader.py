@@ -70,8 +70,8 @@ class Reader:
     def _buffer(self, size: int) -> memoryview:
         if size > (limit := self._context.limits.max_batch_bytes):
             raise LimitError(
-                f"The records of one batch take {size:,} bytes, but max_batch_bytes is {limit:,}. "
-                "Use smaller batches, or raise the limit"
+                f"The records of one batch take {size:,} bytes, but the server's "
+                f"--max-batch-bytes is {limit:,}. Use smaller batches, or raise the limit"
             )
         return borrow(size)
 
