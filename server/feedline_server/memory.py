@@ -1,5 +1,6 @@
-"""How much more memory the server can take before the kernel would kill something for it."""
+"""The server's memory: how much more it can take without a kill, and giving it back."""
 
+import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,11 @@ def spare_bytes(cgroups: list[Path]) -> int:
     machine = psutil.virtual_memory()
     pools = [(machine.total, machine.available), *_cgroup_pools(cgroups)]
     return min(free - min(int(_SHARE_KEPT_FREE * size), _MOST_KEPT_FREE) for size, free in pools)
+
+
+def return_free_pages() -> None:
+    """Left alone, glibc keeps what each passing client's buffers took, and the server creeps up."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroup_pools(folders: list[Path]) -> Iterator[tuple[int, int]]:

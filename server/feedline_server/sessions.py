@@ -1,6 +1,7 @@
 """The clients: greeting them, giving them shared memory, sending to them, and letting them go."""
 
 import logging
+import math
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from feedline_protocol.messages import Message
 from feedline_server.failures import failure
 from feedline_server.handoff import SlotListener
 from feedline_server.loop import Loop
+from feedline_server.memory import return_free_pages
 from feedline_server.options import ServerOptions
 from feedline_server.session import Session
 from feedline_server.slots import SharedMemoryBudget, SlotPool
@@ -23,6 +25,7 @@ from feedline_server.wire import Wire
 log = logging.getLogger("feedline")
 
 _SECONDS_TO_SHOW_TOKEN = 5
+_SECONDS_BEFORE_RETURNING_PAGES = 1
 
 
 class Sessions:
@@ -41,6 +44,7 @@ class Sessions:
         self._on_close = on_close
         self._by_route: dict[bytes, Session] = {}
         self._strangers: dict[socket.socket, float] = {}
+        self._return_pages_at = math.inf
         if listener is not None:
             loop.watch(listener.socket, partial(self._accept, listener))
 
@@ -86,10 +90,15 @@ class Sessions:
         if session.slots is not None:
             session.slots.close()
         self._on_close(session)
+        soon = time.monotonic() + _SECONDS_BEFORE_RETURNING_PAGES
+        self._return_pages_at = min(self._return_pages_at, soon)
         log.info("Closed client %r after %d samples: %s", session.name, session.samples_served, why)
 
     def expire(self) -> None:
         now = time.monotonic()
+        if now > self._return_pages_at:
+            self._return_pages_at = math.inf
+            return_free_pages()
         for session in self:
             if now - session.last_heard > self._options.client_timeout:
                 self._cut_off(session, "it fell silent")
