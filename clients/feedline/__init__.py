@@ -19,6 +19,7 @@ from feedline_protocol.errors import (
     StateError,
 )
 from feedline_protocol.recipe import Field, Recipe
+from feedline_protocol.sampling import Sampling
 
 __all__ = [
     "AccessError",
@@ -34,6 +35,7 @@ __all__ = [
     "Recipe",
     "RecipeError",
     "SampleError",
+    "Sampling",
     "ServerError",
     "ServerUnavailableError",
     "SourceError",

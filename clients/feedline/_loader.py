@@ -15,6 +15,7 @@ from feedline._order import Order
 from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
 from feedline._ranks import Ranks, find_ranks, torch_ranks
+from feedline._resizing import at_size
 from feedline._sampler import InBatches, SamplerSchedule, user_batches
 from feedline._schedule import RecipeSchedule, Schedule, Step, rows_of
 from feedline._shaping import Output, Shaper
@@ -25,6 +26,8 @@ from feedline._transport.target import Target
 from feedline_protocol.errors import RecipeError, StateError
 from feedline_protocol.framing import text_of
 from feedline_protocol.messages import DatasetInfo, FieldSpec
+from feedline_protocol.ops import Resize
+from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Recipe
 
 Self = TypeVar("Self", bound="Loader")
@@ -40,6 +43,7 @@ class Loader:
         repeat: How many epochs one `for` joins; None is for ever.
         output: Field names in the shape to deliver, such as `("image", "label")`.
         collate_fn: Takes the list of samples, and its result is the batch.
+        transform: Takes each batch, on a thread that runs ahead, and its result is delivered.
         sampler: This rank's ids, which are cut into batches of the recipe's size.
         batch_sampler: This rank's batches as lists of ids, in place of the recipe's order.
         timeout: Seconds to wait with no server answering.
@@ -55,6 +59,7 @@ class Loader:
     _connection: Connection | None
     _feed: Feed | None
     _peers: PeerCheck | None
+    _outdated: list[tuple[Feed | None, Callable[[], object] | None]]
     _closer: Callable[[], object] | None
 
     def __init__(
@@ -68,6 +73,7 @@ class Loader:
         repeat: int | None = 1,
         output: Output | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         timeout: float = 60.0,
@@ -86,7 +92,9 @@ class Loader:
         for name, value, least in (("repeat", repeat, 1), ("prefetch", prefetch, 0)):
             if value is not None and value < least:
                 raise RecipeError(f"{name} must be None or at least {least}, but is {value}.")
-        self.recipe = recipe
+        self.recipe = self._first_recipe = recipe
+        self._size: Size | None = None
+        self.transform = transform
         self.repeat = repeat
         self.output = output
         self.collate_fn = collate_fn
@@ -101,12 +109,15 @@ class Loader:
         self._progress = Progress(start_epoch, repeat)
         self._tally = Tally(recipe)
         self._data: DatasetInfo | None = None
+        self._fields_are_known = False
+        self._known_order: Order | None = None
         note_recipe(recipe)
         self._forget_connection()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is bound at the first next(): set_epoch may follow iter().
         feed = self._started()
+        self._close_outdated()
         if self._peers is None:
             self._peers = PeerCheck(self._checked_ranks(), self.recipe, self._identity())
         yield from feed.one_pass(self._progress, self._tally, self._peers, self._hand_over)
@@ -168,14 +179,29 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         self._progress.set_epoch(epoch)
 
+    def set_size(self, size: Size | None) -> None:
+        """The image size from the next `for` on; None is the recipe's own. The place is kept."""
+        recipe = self._first_recipe if size is None else at_size(self._first_recipe, size)
+        self._notice_fork()
+        with self._starting:
+            if recipe != self.recipe:
+                # Open until the next `for`: one may be running, and a private server must stay.
+                self._outdated.append((self._feed, self._closer))
+                self._connection = self._feed = self._closer = None
+                self._fields_are_known = False
+            self.recipe, self._size = recipe, size and Resize(size).size
+
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The place after the batches handed over, or after the first `steps` of them."""
         place = self._progress.place if steps is None else self._progress.place_after(steps)
-        return write_state(place, self._identity())
+        return write_state(place, self._identity(), self._size)
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """With `strict=False`, a state of other data or another recipe is taken too."""
-        self._progress.restore(read_state(state, self._identity(), strict))
+        place, size = read_state(state, self._identity(), strict, self.num_samples)
+        self._progress.restore(place)
+        if size is not None:
+            self.set_size(size)
 
     def rewind(self, steps: int) -> None:
         """Take back all but the first `steps` batches, so that the next `for` gives them again."""
@@ -184,7 +210,7 @@ class Loader:
     def sample(self, index: int) -> Any:
         """One sample, counted in the source's order. It does not move the loader on."""
         order, connection = self._order(), self._connected()
-        position = np.array([range(order.count)[index]])
+        position = np.array([range(order.selection.count)[index]])
         rows = rows_of(self.epoch, position, order.selection.in_order(position))
         answer = connection.wait(connection.fetch(rows))
         self._tally.record_lone(answer)
@@ -198,11 +224,9 @@ class Loader:
     def close(self) -> None:
         """Let go of the servers. Batches stay valid, and using the loader again reconnects."""
         with self._starting:
-            if self._feed is not None and self._process == os.getpid():
-                self._feed.close()
-            if self._closer is not None:
-                self._closer()
+            self._outdated.append((self._feed, self._closer))
             self._connection = self._feed = self._closer = None
+            self._close_outdated()
 
     def __enter__(self: Self) -> Self:
         return self
@@ -212,7 +236,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned rank gets, finds its own rank and makes its own connection."""
-        live = ("_connection", "_feed", "_closer", "_starting", "_ranks", "_peers")
+        live = ("_connection", "_feed", "_closer", "_starting", "_ranks", "_peers", "_outdated")
         return {**self.__dict__, **dict.fromkeys(live)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -240,7 +264,16 @@ class Loader:
         self._process = os.getpid()
         self._starting = threading.RLock()
         self._peers = None
+        self._outdated = []
         self._connection = self._feed = self._closer = None
+
+    def _close_outdated(self) -> None:
+        while self._outdated:
+            feed, closer = self._outdated.pop()
+            if feed is not None and self._process == os.getpid():
+                feed.close()
+            if closer is not None:
+                closer()
 
     def _checked_ranks(self) -> Ranks:
         self._notice_fork()
@@ -271,22 +304,26 @@ class Loader:
                     closer()
                     raise
                 self._connection, self._closer, self._data = connection, closer, data
+                self._fields_are_known = True
                 for message in data.warnings:
                     warn(message)
             return self._connection
 
     def _dataset(self) -> DatasetInfo:
-        if self._data is None:
+        if not self._fields_are_known:
             self._connected()
         assert self._data is not None
         return self._data
 
     def _order(self) -> Order:
-        return Order(self.recipe, self._dataset().source_count)
+        if self._known_order is None:
+            data = self._dataset()
+            self._known_order = Order(self.recipe, data.source_count, data.part_counts, data.labels)
+        return self._known_order
 
     def _identity(self) -> Identity:
         sampler = "" if self._user_sampler is None else "a batch_sampler"
-        return Identity.of(self.recipe, self._dataset(), sampler)
+        return Identity.of(self._first_recipe, self._dataset(), sampler)
 
     def _shaper(
         self, recipe: Recipe, unbatched: bool, collate_fn: Callable[[Any], Any] | None
@@ -308,12 +345,13 @@ class Loader:
                 connection, order, stage = self._connected(), self._order(), self._stager()
                 by_recipe = isinstance(self._user_sampler, InBatches | None)
                 unbatched = self.recipe.batch_size is None and by_recipe
-                shape = self._shaper(self.recipe, unbatched, self.collate_fn).shape
+                shaper = self._shaper(self.recipe, unbatched, self.collate_fn)
+                shape = replace(shaper, transform=self.transform).shape
                 self._feed = Feed(
                     connection,
                     self._schedule(order, ranks),
                     shape if stage is None else lambda step, answer: stage(shape(step, answer)),
-                    shape_ahead=bool(stage or self.collate_fn),
+                    shape_ahead=bool(stage or self.collate_fn or self.transform),
                     num_samples=order.count // ranks.world_size,
                     repeat=self.repeat,
                     prefetch=self._prefetch,

@@ -1,20 +1,35 @@
 """Which sample stands at each position of an epoch."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
+from feedline._weighted import WeightedEpochs
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.selection import Selection
+from feedline_protocol.sampling import Sampling
+from feedline_protocol.selection import select
 
 # Working out many positions costs hardly more than working out one batch's.
 _BLOCK = 8192
 
 
 class Order:
-    def __init__(self, recipe: Recipe, source_count: int) -> None:
-        self.selection = Selection(source_count, recipe.source.split)
-        self.count = self.selection.count
+    def __init__(
+        self,
+        recipe: Recipe,
+        source_count: int,
+        part_counts: Sequence[int] = (),
+        labels: bytes = b"",
+    ) -> None:
+        self.selection = select(recipe, source_count, part_counts)
+        self._sampling = recipe.sampling or Sampling()
+        self.count = self._sampling.epoch_size or self.selection.count
         self._recipe = recipe
+        self._weighted = None
+        if recipe.is_weighted:
+            self._weighted = WeightedEpochs(recipe, self.selection.all_ids(), part_counts, labels)
         self._block: tuple[int, int, Ids] = (-1, 0, np.empty(0, np.int64))
 
     def ids(self, epoch: int, positions: range) -> Ids:
@@ -28,7 +43,16 @@ class Order:
         return ids[positions.start - first : positions.stop - first]
 
     def _ids(self, epoch: int, positions: Ids) -> Ids:
-        if not self._recipe.shuffle:
-            return self.selection.in_order(positions)
+        turns = positions // self._sampling.repeats
         key = key_of("order", self._recipe.seed, epoch)
-        return self.selection.pick(permute(positions, self.count, key))
+        if self._weighted is not None:
+            count = math.ceil(self.count / self._sampling.repeats)
+            return self._weighted.ids(epoch, permute(turns, count, key), count)
+        # An epoch that is longer than the data goes through it several times.
+        laps, indices = np.divmod(turns, self.selection.count)
+        if not self._recipe.shuffle:
+            return self.selection.in_order(indices)
+        for lap in np.unique(laps).tolist():
+            own = laps == lap
+            indices[own] = permute(indices[own], self.selection.count, key ^ lap)
+        return self.selection.pick(indices)

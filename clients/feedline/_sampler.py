@@ -13,6 +13,7 @@ from feedline._schedule import Place, Step, rows_of
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.recipe import Recipe
+from feedline_protocol.sampling import Sampling
 
 # Each rank draws its random values from positions of its own.
 _POSITIONS_A_RANK = 2**40
@@ -54,6 +55,14 @@ class InBatches:
 def user_batches(
     recipe: Recipe, sampler: Iterable[int] | None, batch_sampler: Iterable[Iterable[int]] | None
 ) -> Iterable[Iterable[int]] | None:
+    own = recipe.sampling or Sampling()
+    if (sampler is not None or batch_sampler is not None) and (
+        recipe.is_weighted or own.repeats > 1 or own.epoch_size
+    ):
+        raise RecipeError(
+            "A sampler decides the order by itself, so the recipe's weights, repeats and "
+            "epoch_size would be ignored. Use one or the other."
+        )
     if sampler is None:
         return batch_sampler
     if batch_sampler is not None:
@@ -131,7 +140,7 @@ class SamplerSchedule:
                 shuffler._feedline_epoch = getattr(shuffler, "epoch", epoch)
 
     def _checked(self, batch: Any) -> Ids:
-        count = self._order.count
+        count = self._order.selection.count
         with contextlib.suppress(TypeError, ValueError):
             batch = batch.tolist() if hasattr(batch, "tolist") else list(batch)
             indices = np.array(batch)

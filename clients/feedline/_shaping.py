@@ -54,14 +54,19 @@ class Shaper:
     convert: Callable[[Any], Any]
     """From a NumPy array to the framework's tensor."""
     legend: Legend
+    transform: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if self.output is not None:
             arrange(self.output, self._check_name)
 
     def shape(self, step: Step, answer: Answer) -> Any:
-        if self.unbatched or self.collate_fn:
+        if self.unbatched or self.collate_fn or self.transform:
             answer = answer.finished()
+        shaped = self._shaped(step, answer)
+        return self.transform(shaped) if self.transform and shaped is not NOTHING else shaped
+
+    def _shaped(self, step: Step, answer: Answer) -> Any:
         batch = self._batch(step, answer)
         if self.unbatched:
             if not (len(batch.ids) and batch.mask[0]) and self.recipe.last_batch != "pad":

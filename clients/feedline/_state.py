@@ -11,14 +11,16 @@ from feedline._schedule import Place
 from feedline_protocol import ops
 from feedline_protocol.errors import StateError
 from feedline_protocol.messages import Count, DatasetInfo
+from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Field, Recipe
+from feedline_protocol.sources import Mix
 
 STATE_VERSION = 1
 # More would take a state past 1 KB, so the others share one digest.
 _MOST_FIELDS_NAMED = 8
 
 
-class Identity(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that decides which sample comes where, and with which pixels."""
 
     samples: int
@@ -30,6 +32,7 @@ class Identity(msgspec.Struct, frozen=True):
     split: str
     sampler: str
     fields: dict[str, str]
+    sampling: str = ""
 
     @classmethod
     def of(cls, recipe: Recipe, data: DatasetInfo, sampler: str) -> "Identity":
@@ -43,6 +46,7 @@ class Identity(msgspec.Struct, frozen=True):
             split=f"{split.part}, test_rate {split.test_rate}, seed {split.seed}" if split else "",
             sampler=sampler,
             fields=_field_digests(recipe.fields),
+            sampling=_sampling_digest(recipe),
         )
 
     def differences(self, other: "Identity", here: str, there: str) -> list[str]:
@@ -56,6 +60,8 @@ class Identity(msgspec.Struct, frozen=True):
             mine, theirs = (str(getattr(each, name)) or "none" for each in (self, other))
             if mine != theirs:
                 found.append(f"{name} is {theirs} {there} and {mine} {here}")
+        if self.sampling != other.sampling:
+            found.append("the recipe differs in its sampling, or its sources' weights or splits")
         names = sorted(self.fields.keys() | other.fields.keys())
         if changed := [name for name in names if self.fields.get(name) != other.fields.get(name)]:
             found.append(f"the recipe differs in the field(s) {', '.join(changed)}")
@@ -75,6 +81,16 @@ def data_differences(
     return []
 
 
+def _sampling_digest(recipe: Recipe) -> str:
+    source = recipe.source
+    mixing = [source.weights, *(p.split for p in source.sources)] if isinstance(source, Mix) else []
+    return _digest([recipe.sampling, mixing]) if recipe.sampling or mixing else ""
+
+
+def _digest(parts: list[Any]) -> str:
+    return hashlib.blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=4).hexdigest()
+
+
 def _field_digests(fields: tuple[Field, ...]) -> dict[str, str]:
     groups: dict[str, list[Any]] = {}
     for field in sorted(fields, key=lambda field: field.name):
@@ -83,29 +99,30 @@ def _field_digests(fields: tuple[Field, ...]) -> dict[str, str]:
         # Type and layout are left out: they follow the framework, and change no sample.
         kept = [op for op in field.ops if not isinstance(op, ops.Cast | ops.Layout)]
         groups.setdefault(name, []).append([field.name, field.column, field.default, kept])
-    return {
-        name: hashlib.blake2b(msgspec.json.encode(group, order="sorted"), digest_size=4).hexdigest()
-        for name, group in groups.items()
-    }
+    return {name: _digest(group) for name, group in groups.items()}
 
 
 class _Version(msgspec.Struct):
     version: int
 
 
-class _State(_Version):
+class _State(_Version, omit_defaults=True):
     first_epoch: Count
     epoch: Count
     used: Count
     ended: bool
     identity: Identity
+    size: Size | None = None
+    """What set_size was last given."""
 
 
-def write_state(place: Place, identity: Identity) -> dict[str, Any]:
-    return dict(msgspec.to_builtins(_State(STATE_VERSION, *place, identity)))
+def write_state(place: Place, identity: Identity, size: Size | None) -> dict[str, Any]:
+    return dict(json.loads(msgspec.json.encode(_State(STATE_VERSION, *place, identity, size))))
 
 
-def read_state(state: Mapping[str, Any], identity: Identity, strict: bool) -> Place:
+def read_state(
+    state: Mapping[str, Any], identity: Identity, strict: bool, epoch_size: int
+) -> tuple[Place, Size | None]:
     try:
         version = msgspec.convert(state, _Version).version
         if version != STATE_VERSION:
@@ -122,5 +139,5 @@ def read_state(state: Mapping[str, Any], identity: Identity, strict: bool) -> Pl
             f"The saved state is of another run: {'; '.join(differences)}. Restore that, or pass "
             "strict=False to go on from the same place, with no promise of each sample once."
         )
-    ended = saved.ended or (not identity.sampler and saved.used >= identity.samples)
-    return Place(saved.first_epoch, saved.epoch, saved.used, ended)
+    ended = saved.ended or (not identity.sampler and saved.used >= epoch_size)
+    return Place(saved.first_epoch, saved.epoch, saved.used, ended), saved.size

@@ -14,7 +14,7 @@ from feedline_loader.compact import finishing_for
 from feedline_loader.draws import Draws
 from feedline_loader.engines.base import Engine
 from feedline_loader.engines.steps import Allocate, Array
-from feedline_loader.failures import BadRows
+from feedline_loader.failures import BadRows, ReusedMemory
 from feedline_loader.limits import DataLimits
 from feedline_loader.ops.registry import Workspace
 from feedline_loader.programs import Program
@@ -26,7 +26,7 @@ from feedline_protocol.framing import sendable, text_of
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample, DatasetInfo, FieldSpec
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.selection import Selection
+from feedline_protocol.selection import select
 
 _SUBSTITUTE_ATTEMPTS = 50
 _SURVEY_SAMPLES = 16
@@ -62,7 +62,7 @@ class BatchMaker:
         self.source = source
         self._limits = limits
         self._engine = engine
-        self._selection = Selection(source.count, recipe.source.split)
+        self._selection = select(recipe, source.count, source.part_counts)
         self._assembler = Assembler(recipe.fields, source, engine, limits)
         self._ragged = {each.name for each in self._assembler.programs if each.is_ragged}
         survey = self._survey()
@@ -80,6 +80,7 @@ class BatchMaker:
             classes=_as_bytes(source.classes),
             num_classes=source.num_classes,
             warnings=tuple(map(sendable, source.warnings)),
+            part_counts=source.part_counts,
         )
         self.finishings = {
             each.name: finishing
@@ -108,11 +109,13 @@ class BatchMaker:
         bad: dict[int, BadSample] = {}
         watch = Stopwatch()
         unfinished = tuple(self.finishings) if compact else ()
+        memory = ReusedMemory(allocate)
         while True:
             try:
-                batch = self._assembler.assemble(ids, draws, allocate, watch, unfinished)
+                batch = self._assembler.assemble(ids, draws, memory.allocate, watch, unfinished)
                 break
             except BadRows as failure:
+                memory.start_over()
                 for row, reason in sorted(failure.reasons.items()):
                     name = self.source.names(asked[row : row + 1])[0]
                     bad.setdefault(row, BadSample(row, int(asked[row]), name, sendable(reason)))
@@ -203,7 +206,7 @@ def _varying_axes(program: Program, survey: Workspace) -> tuple[int, ...]:
         return ()
     if plan := survey.plans.get(program.name):
         return (1, 2) if plan.finish.planar else (0, 1)
-    return (0,)
+    return (0, 1) if program.name in survey.masks else (0,)
 
 
 def _as_bytes(names: tuple[str, ...] | None) -> tuple[bytes, ...] | None:

@@ -8,6 +8,7 @@ from feedline_protocol.finishing import Finishing
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
+NO_LABEL = -(2**63)
 SESSION_LOST = "SessionLost"
 """The kind of a Failure that means: greet the server again."""
 
@@ -80,6 +81,10 @@ class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     classes: tuple[bytes, ...] | None = None
     num_classes: int | None = None
     warnings: tuple[str, ...] = ()
+    part_counts: tuple[int, ...] = ()
+    """The samples in each source of a Mix."""
+    labels: bytes = b""
+    """For class-balanced sampling: each sample's label, or NO_LABEL, as little-endian int64."""
 
 
 class Opened(Message, frozen=True, tag="opened"):

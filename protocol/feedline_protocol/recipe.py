@@ -7,7 +7,8 @@ import msgspec
 from feedline_protocol.errors import MissingExtraError, RecipeError
 from feedline_protocol.ops import Cast, Decode, Normalize, Op, RawPixels
 from feedline_protocol.ops.base import BaseOp, Form
-from feedline_protocol.sources import Source
+from feedline_protocol.sampling import Sampling
+from feedline_protocol.sources import Mix, Source
 from feedline_protocol.spec import Name, NonNegative, Positive, Probability, Seed, Spec
 
 RECIPE_VERSION = 1
@@ -77,8 +78,19 @@ class Recipe(Spec, frozen=True):
     on_error: OnError = "raise"
     error_budget: NonNegative | Probability | None = None
     """Bad samples a rank may meet in an epoch: a count or a share. By default 10, or 1% if more."""
+    sampling: Sampling | None = None
+
+    @property
+    def has_source_weights(self) -> bool:
+        return isinstance(self.source, Mix) and self.source.weights is not None
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.has_source_weights or bool(self.sampling and self.sampling.weights)
 
     def check(self) -> None:
+        if self.is_weighted and not self.shuffle:
+            self.refuse("shuffle", "must be True when samples or sources have weights")
         if not self.fields:
             self.refuse("fields", "must hold at least one Field")
         earlier: dict[str, Field] = {}
@@ -92,6 +104,8 @@ class Recipe(Spec, frozen=True):
                         f"Field {field.name!r} needs a field {name!r} with {wanted} before it, "
                         f"but those before it are {list(earlier)}."
                     )
+            for op in field.ops:
+                op.check_place(field, self)
             earlier[field.name] = field
 
     def replace(self, **changes: Any) -> "Recipe":

@@ -1,12 +1,16 @@
 """Which of a source's samples a recipe uses. Clients and servers must agree on it."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, permute
-from feedline_protocol.sources import Split
+from feedline_protocol.recipe import Recipe
+from feedline_protocol.sampling import Sampling
+from feedline_protocol.sources import Mix, Split
 
 
 class Selection:
@@ -39,6 +43,64 @@ class Selection:
         """The ids of members, numbered in the source's order."""
         return indices if self._split is None else self._sorted_ids[indices]
 
+    def all_ids(self) -> Ids:
+        return self.in_order(np.arange(self.count))
+
     @functools.cached_property
     def _sorted_ids(self) -> Ids:
         return np.sort(self.pick(np.arange(self.count)))
+
+
+class _Listed(Selection):
+    def __init__(self, ids: Ids) -> None:
+        self._ids = ids
+        self.count = len(ids)
+
+    def pick(self, indices: Ids) -> Ids:
+        return self._ids[indices]
+
+    in_order = pick
+
+
+def select(recipe: Recipe, source_count: int, part_counts: Sequence[int] = ()) -> Selection:
+    """`part_counts` are the samples in each source of a Mix."""
+    source = recipe.source
+    if isinstance(source, Mix):
+        starts = itertools.accumulate(part_counts, initial=0)
+        weights = source.weights or (1,) * len(part_counts)
+        parts = zip(source.sources, part_counts, starts, weights, strict=False)
+        members = [Selection(n, part.split).all_ids() + at for part, n, at, used in parts if used]
+        selection: Selection = _Listed(np.concatenate(members))
+    else:
+        selection = Selection(source_count, source.split)
+    return _narrowed(selection, recipe.sampling, source_count) if recipe.sampling else selection
+
+
+def _narrowed(selection: Selection, sampling: Sampling, source_count: int) -> Selection:
+    if (
+        sampling.ids is None
+        and sampling.fraction is None
+        and not _has_zeros(sampling, source_count)
+    ):
+        return selection
+    ids = selection.all_ids()
+    if sampling.ids is not None:
+        if max(sampling.ids) >= source_count:
+            sampling.refuse("ids", f"must be below the source's {source_count} samples")
+        ids = np.intersect1d(ids, sampling.ids)
+    if isinstance(sampling.weights, tuple):
+        ids = ids[np.array(sampling.weights)[ids] > 0]
+    if sampling.fraction is not None and len(ids):
+        kept = np.arange(round(sampling.fraction * len(ids)))
+        ids = np.sort(ids[permute(kept, len(ids), key_of("fraction", sampling.fraction_seed))])
+    if not len(ids):
+        raise RecipeError(
+            f"Sampling leaves none of the {selection.count} samples. Widen ids or fraction."
+        )
+    return _Listed(ids)
+
+
+def _has_zeros(sampling: Sampling, source_count: int) -> bool:
+    if isinstance(sampling.weights, tuple) and len(sampling.weights) != source_count:
+        sampling.refuse("weights", f"must hold one number for each of the {source_count} samples")
+    return isinstance(sampling.weights, tuple) and not all(sampling.weights)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from feedline_protocol.sampling import Weight
 from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec
 
 
@@ -97,4 +98,22 @@ class TFRecord(BaseSource, frozen=True, tag="tfrecord"):
     label_key: Name | None = None
 
 
-Source = Auto | Folder | ListFile | Items | TFRecord
+class Mix(BaseSource, frozen=True, tag="mix"):
+    """Several sources as one, with their ids in this order. It adds the column `source`."""
+
+    sources: tuple[Auto | Folder | ListFile | Items | TFRecord, ...]
+    weights: tuple[Weight, ...] | None = None
+    """Each source's share of an epoch. Without them, every sample comes once."""
+
+    def check(self) -> None:
+        super().check()
+        if not self.sources:
+            self.refuse("sources", "must hold at least one source")
+        if self.split is not None:
+            self.refuse("split", "belongs on each of the sources")
+        weights = self.weights
+        if weights is not None and (len(weights) != len(self.sources) or not any(weights)):
+            self.refuse("weights", "must hold one number a source, and not only zeros")
+
+
+Source = Auto | Folder | ListFile | Items | TFRecord | Mix

@@ -14,6 +14,7 @@ import msgspec
 from feedline_loader.batches import BatchMaker
 from feedline_loader.engines.base import Engine
 from feedline_loader.sources import open_source
+from feedline_loader.sources.all_labels import all_labels
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_protocol.errors import LimitError
 from feedline_protocol.recipe import Recipe
@@ -28,6 +29,7 @@ class _SharedSource:
     """Closes its source when the last recipe and the last running batch have let go of it."""
 
     source: Source
+    labels: bytes = b""
 
     def __post_init__(self) -> None:
         weakref.finalize(self, self.source.close)
@@ -89,6 +91,9 @@ class Catalog:
                         self._make_room()
                     source = open_source(spec, replace(context, progress=gate.report))
                     shared = self._sources[source_key] = _SharedSource(source)
+                if recipe.sampling and recipe.sampling.weights == "balanced" and not shared.labels:
+                    reporting = replace(context, progress=gate.report)
+                    shared.labels = all_labels(shared.source, source_key, reporting)
                 return self._use(recipe, shared)
             finally:
                 gate.listeners.remove(progress)
@@ -105,7 +110,7 @@ class Catalog:
 
     def _use(self, recipe: Recipe, shared: _SharedSource) -> OpenRecipe:
         # The rest of a recipe only decides which rows a client asks for.
-        fields = _exactly(recipe.fields)
+        fields = _exactly([recipe.fields, recipe.sampling])
         key = (shared, recipe.source.split, fields, recipe.seed, recipe.on_error == "raise")
         with self._lock:
             for entry in self._recipes:
@@ -114,6 +119,8 @@ class Catalog:
                     return entry
             self._make_room()
         maker = BatchMaker(recipe, shared.source, self._engine, self._context.limits)
+        if recipe.sampling and recipe.sampling.weights == "balanced":
+            maker.info = msgspec.structs.replace(maker.info, labels=shared.labels)
         with self._lock:
             self._make_room()
             self._recipes.append(OpenRecipe(key, maker, shared, users=1))

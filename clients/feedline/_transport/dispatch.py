@@ -145,10 +145,10 @@ class Dispatcher:
             if refusals:
                 raise refusals[0]
             waited = self._seconds_since_first_open >= _SECONDS_FOR_LATE_SERVERS
-            if self._expected and any(link.opened for link in self.links):
+            if opened := next(filter(None, (link.opened for link in self.links)), None):
                 late = [link for link in self.links if not link.opened]
                 if not late or (waited and not any(link.is_alive for link in late)):
-                    self.dataset.set_result(self._expected)
+                    self.dataset.set_result(opened.dataset)
                     for link in late:
                         self.notice(f"The server at {link.address} does not answer.")
         elif len(refusals) == len(self.links) and isinstance(refusals[0], StateError):

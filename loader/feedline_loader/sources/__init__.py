@@ -9,6 +9,7 @@ from feedline_loader.sources.base import Source, SourceContext
 from feedline_loader.sources.folder import open_folder
 from feedline_loader.sources.items import open_items
 from feedline_loader.sources.list_file import open_list
+from feedline_loader.sources.mix import open_mix
 from feedline_loader.sources.tfrecord import open_tfrecord
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
@@ -19,6 +20,7 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
     specs.Folder: open_folder,
     specs.Items: open_items,
     specs.ListFile: open_list,
+    specs.Mix: lambda spec, context: open_mix(spec, context, open_source),
     specs.TFRecord: open_tfrecord,
 }
 

@@ -50,6 +50,8 @@ class Source(ABC):
     warnings: Sequence[str] = ()
     damage: Sequence[str] = ()
     """Those of the warnings that tell of data which cannot be read."""
+    part_counts: tuple[int, ...] = ()
+    """The samples in each of the sources that it is made of."""
     has_flags: bool = False
     """Whether a label is one number for each class, which is 1 if that class is present."""
 

@@ -1,0 +1,61 @@
+import json
+import threading
+
+import pytest
+
+from feedline import Loader, presets
+from feedline._resizing import at_size
+from support.batches import fingerprints, labels_only
+from support.servers import eventually
+
+
+def test_the_size_changes_between_epochs_and_the_place_is_kept(photos, server):
+    def recipe(size):
+        return presets.imagenet_train(photos, batch_size=4, size=size)
+
+    loader = Loader(recipe(16), server)
+    batches = iter(loader)
+    first = next(batches)
+    loader.set_size((24, 40))
+    assert fingerprints([first, *batches]) == fingerprints(Loader(recipe(16), server))
+
+    expected = fingerprints(Loader(recipe((24, 40)), server, start_epoch=1))
+    assert fingerprints([next(iter(loader))]) == expected[:4]
+    assert loader.fields["image"].shape == (3, 24, 40)
+
+    resumed = Loader(recipe(16), server)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    resumed.set_size((24, 40))
+    assert fingerprints(resumed) == expected[4:]
+    resumed.set_size(None)
+    assert fingerprints(resumed) == fingerprints(Loader(recipe(16), server, start_epoch=2))
+
+
+def test_evaluation_keeps_its_proportion_of_crop_to_resize():
+    smaller = presets.imagenet_eval("x", batch_size=1, size=168, resize=192)
+    assert at_size(presets.imagenet_eval("x", batch_size=1), 168) == smaller
+
+
+def test_a_transform_runs_ahead_in_order_on_another_thread(photos, server):
+    seen = []
+
+    def doubled(labels):
+        seen.append(threading.current_thread())
+        return (2 * labels).tolist()
+
+    recipe = labels_only(photos, 8, batch_size=2)
+    batches = iter(Loader(recipe, server, output="label", transform=doubled))
+    assert next(batches) == [0, 2]
+    eventually(lambda: len(seen) >= 3)
+    assert list(batches) == [[4, 6], [8, 10], [12, 14]]
+    assert threading.current_thread() not in seen
+
+
+def test_a_transforms_error_is_raised_at_its_own_step(photos, server):
+    recipe = labels_only(photos, 4, batch_size=1)
+    loader = Loader(recipe, server, transform=lambda batch: 6 // (2 - int(batch.ids[0])))
+    batches = iter(loader)
+    assert [next(batches), next(batches)] == [3, 6]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert loader.steps == 2
