@@ -1,6 +1,7 @@
 """What a batch's values mean to a person: which are pictures, and what the labels say."""
 
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,12 @@ _brief.maxstring = _brief.maxother = 80
 
 def plain(text: str) -> str:
     """With all that a terminal would act on, or not show, written as an escape."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if _is_harmless(char) else ascii(char)[1:-1] for char in text)
+
+
+def _is_harmless(char: str) -> bool:
+    # Joiners and unusual spaces belong to ordinary writing in many scripts.
+    return char.isprintable() or char in "\u200c\u200d" or unicodedata.category(char) == "Zs"
 
 
 def on_host(value: Any) -> Any:
@@ -100,7 +106,9 @@ class Legend:
     def _label(self, name: str, value: Array) -> str:
         if self._has_one_weight_a_class(name, value):
             # Label smoothing gives every class the same least weight.
-            present = np.flatnonzero(value > max(value.min(), 0) - (value == 1))
+            least = value.min()
+            is_smoothed = 0 < least < value.max() and np.count_nonzero(value == least) > 1
+            present = np.flatnonzero(value > (least if is_smoothed else 0))
             present = present[np.argsort(-value[present].astype(float), kind="stable")]
             parts = [
                 self._class(at) + ("" if value[at] == 1 else f" {value[at]:.0%}")

@@ -1,4 +1,4 @@
-"""macOS writes accents apart from their letters, a keyboard does not, and Linux tells them apart."""
+"""macOS writes accents apart from their letters, and a keyboard does not. Linux minds."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def however_composed(use: Callable[[bytes], Result], path: bytes, roots: Roots) -> Result:
-    """`use(path)`, or if nothing is there, of the same path with its accents as they are on disk."""
+    """`use(path)`, or if nothing is there, of the path with its accents as they are on disk."""
     try:
         return use(path)
     except FileNotFoundError:

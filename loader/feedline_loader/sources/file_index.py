@@ -14,7 +14,7 @@ from feedline_loader.sources.labels import Labels
 from feedline_loader.sources.stamps import Stamp
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 """Part of every cache key. Raise it when the layout changes, or the way that data is read."""
 
 
@@ -77,6 +77,8 @@ class FileIndex:
     offsets: Ids
     labels: Labels | None
     summary: Summary
+    masks: tuple[NDArray[np.uint8], Ids] | None = None
+    """The blob and offsets of the masks' names."""
 
     @classmethod
     def build(
@@ -86,6 +88,7 @@ class FileIndex:
         classes: tuple[str, ...] | None,
         warnings: Sequence[str],
         stamps: dict[bytes, Stamp],
+        masks: NameBuffer | None = None,
     ) -> "FileIndex":
         num_classes = None
         if classes is not None:
@@ -94,18 +97,19 @@ class FileIndex:
             num_classes = labels.values.shape[1]
         elif labels is not None and labels.values.dtype.kind == "i":
             num_classes = int(labels.values.max(initial=-1)) + 1 or None
-        digest = _listing_digest(names, labels)
+        digest = _listing_digest(names, labels, masks)
         has_flags = labels is not None and labels.are_flags
         summary = Summary(digest, classes, num_classes, has_flags, tuple(warnings), stamps)
-        return cls(*names.drain(), labels, summary)
+        return cls(*names.drain(), labels, summary, masks.drain() if masks else None)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def names(self, ids: Ids) -> list[bytes]:
-        blob = self.blob.data
-        spans = zip(self.offsets[ids].tolist(), self.offsets[ids + 1].tolist(), strict=True)
-        return [blob[start + 1 : end].tobytes() for start, end in spans]
+        return _names(self.blob, self.offsets, ids)
+
+    def mask_names(self, ids: Ids) -> list[bytes]:
+        return _names(*self.masks, ids) if self.masks else []
 
     def to_arrays(self) -> Arrays:
         summary = np.frombuffer(msgspec.msgpack.encode(self.summary), np.uint8)
@@ -114,6 +118,8 @@ class FileIndex:
             arrays["labels"] = self.labels.values
             if self.labels.offsets is not None:
                 arrays["label_offsets"] = self.labels.offsets
+        if self.masks:
+            arrays["masks"], arrays["mask_offsets"] = self.masks
         return arrays
 
     @classmethod
@@ -122,10 +128,17 @@ class FileIndex:
         labels = None
         if "labels" in arrays:
             labels = Labels(arrays["labels"], arrays.get("label_offsets"), summary.has_flags)
-        return cls(arrays["names"], arrays["offsets"], labels, summary)
+        masks = (arrays["masks"], arrays["mask_offsets"]) if "masks" in arrays else None
+        return cls(arrays["names"], arrays["offsets"], labels, summary, masks)
 
 
-def _listing_digest(names: NameBuffer, labels: Labels | None) -> str:
+def _names(blob: NDArray[np.uint8], offsets: Ids, ids: Ids) -> list[bytes]:
+    data = blob.data
+    spans = zip(offsets[ids].tolist(), offsets[ids + 1].tolist(), strict=True)
+    return [data[start + 1 : end].tobytes() for start, end in spans]
+
+
+def _listing_digest(names: NameBuffer, labels: Labels | None, masks: NameBuffer | None) -> str:
     """Checkpoints hold it, so what goes in must never change."""
     digest = hashlib.sha256(names.digest())
     if labels is not None:
@@ -137,4 +150,6 @@ def _listing_digest(names: NameBuffer, labels: Labels | None) -> str:
         digest.update(kind.encode())
         digest.update(counts.data)
         digest.update(np.ascontiguousarray(labels.values, kind).reshape(-1).data)
+    if masks is not None:
+        digest.update(masks.digest())
     return digest.hexdigest()[:16]

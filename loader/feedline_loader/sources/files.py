@@ -44,7 +44,7 @@ class FileSource(Source):
         self.warnings = index.summary.warnings
         self.listing_digest = index.summary.listing_digest
         self.content_digest = self._measure_content()
-        self._columns = ["image", "path"]
+        self._columns = ["image", "mask", "path"] if index.masks else ["image", "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
 
@@ -56,6 +56,8 @@ class FileSource(Source):
             message += (
                 ". For labels, put the images in one folder a class, or list them with labels"
             )
+        elif column == "mask":
+            message += ". For masks, list them beside the images, or pass masks="
         raise SourceError(message)
 
     def names(self, ids: Ids) -> list[bytes]:
@@ -67,7 +69,9 @@ class FileSource(Source):
         for column in columns:
             self.require(column)
             if column == "image":
-                rows.columns[column] = self._read_files(ids, rows.errors)
+                rows.columns[column] = self._read_files(self.names(ids), rows.errors)
+            elif column == "mask":
+                rows.columns[column] = self._read_masks(ids, rows.errors)
             elif column == "path":
                 rows.columns[column] = [as_text(name) for name in self.names(ids)]
             elif labels is not None:
@@ -107,10 +111,18 @@ class FileSource(Source):
             folder, name = folder.rpartition(b"/")[0], name[3:]
         return folder + b"/" + name
 
-    def _read_files(self, ids: Ids, errors: dict[int, str]) -> list[bytes]:
-        contents = [b""] * len(ids)
+    def _read_masks(self, ids: Ids, errors: dict[int, str]) -> list[bytes]:
+        names = self._index.mask_names(ids)
+        faults: dict[int, str] = {}
+        contents = self._read_files(names, faults)
+        for row, fault in faults.items():
+            errors.setdefault(row, f"its mask {as_text(names[row])!r}: {fault}")
+        return contents
+
+    def _read_files(self, names: list[bytes], errors: dict[int, str]) -> list[bytes]:
+        contents = [b""] * len(names)
         room = self._limits.max_batch_bytes
-        for row, name in enumerate(self.names(ids)):
+        for row, name in enumerate(names):
             try:
                 descriptor, status = however_composed(
                     self._roots.open_with_status, self._path(name), self._roots
@@ -157,7 +169,8 @@ class FileSource(Source):
     def _measure_content(self) -> str:
         measured = self.count if self.count <= _MEASURE_ALL_UP_TO else _MEASURED_OF_MORE
         ids = np.arange(measured, dtype=np.int64) * self.count // measured
-        sizes = np.array([self._size(name) for name in self.names(ids)], "<i8")
+        names = self.names(ids) + self._index.mask_names(ids)
+        sizes = np.array([self._size(name) for name in names], "<i8")
         return hashlib.sha256(sizes.tobytes()).hexdigest()[:16]
 
 

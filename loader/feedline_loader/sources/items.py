@@ -15,7 +15,9 @@ def open_items(spec: Items, context: SourceContext) -> FileSource:
     names.extend(spec.paths)
     labels, classes = _labels(spec)
     warnings = name_warnings(classes) if classes and not spec.classes else []
-    index = FileIndex.build(names, labels, classes, warnings, {})
+    masks = NameBuffer()
+    masks.extend(spec.masks or ())
+    index = FileIndex.build(names, labels, classes, warnings, {}, masks if spec.masks else None)
     folder = context.roots.resolve(context.base / (spec.root or ""))
     source = FileSource("Items", folder, index, context)
     source.check_first_paths(context.base)

@@ -11,7 +11,6 @@ import numpy as np
 from feedline_loader.failures import BadRows
 from feedline_loader.images.examine import Examined, examine
 from feedline_loader.limits import DataLimits
-from feedline_loader.pixels import load_images
 from feedline_protocol.errors import SampleError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops import Decode, RawPixels
@@ -72,6 +71,9 @@ class _Examiner:
             if isinstance(op, Decode) and isinstance(value, bytes | memoryview):
                 sample.images.append(examine(bytes(value), _MAX_PIXELS))
             else:
+                # It imports DALI, which encoded images are checked without.
+                from feedline_loader.pixels import load_images
+
                 row: dict[str, Any] = {name: [each] for name, each in values.items()}
                 size = load_images(op, column, row, _MAX_PIXELS).sizes[0]
                 sample.images.append(Examined("raw pixels", *size.tolist()))

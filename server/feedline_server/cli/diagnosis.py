@@ -26,7 +26,14 @@ _LIBRARIES = {
     "protobuf": "google.protobuf", "xxhash": "xxhash",
 }  # fmt: skip
 _DALI_WHEELS = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
-_FRAMEWORKS = ("torch", "tensorflow", "tensorflow-cpu", "mindspore", "paddlepaddle", "paddlepaddle-gpu")  # fmt: skip
+_FRAMEWORKS = (
+    "torch",
+    "tensorflow",
+    "tensorflow-cpu",
+    "mindspore",
+    "paddlepaddle",
+    "paddlepaddle-gpu",
+)
 _EXTENSIONS = ("engines._kernel", "images._headers", "sources.tfrecord._example")
 _TRIAL_SECONDS = 120
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,7 +47,12 @@ def is_recipe_file(argument: str) -> bool:
 def read_recipe(path: Path) -> Recipe:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return Recipe.from_toml(text) if path.suffix.lower() == ".toml" else Recipe.from_json(text)
+        if path.suffix.lower() == ".toml":
+            return Recipe.from_toml(text)
+        # Unlike msgspec, json tells the line of a mistake.
+        return Recipe.from_dict(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise RecipeError(f"The recipe {str(path)!r} is not valid JSON: {error}.") from None
     except OSError as error:
         raise RecipeError(f"The recipe {str(path)!r} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -144,7 +150,8 @@ def _kind_for(settings: dict[str, str]) -> type[Source]:
 def _option(option: msgspec.structs.FieldInfo, text: str) -> Any:
     # A folder may be called 2024, and classes 1,2,10.
     readings = [_value(text), text.replace("\\t", "\t") if option.name == "delimiter" else text]
-    readings.insert(1 if "," in text and option.name == "label_column" else 2, text.split(","))
+    names_columns = option.name == "label_column" and "," in text and readings[0] == text
+    readings.insert(0 if names_columns else 2, text.split(","))
     for value in readings:
         with contextlib.suppress(msgspec.ValidationError):
             return msgspec.convert(value, option.type)

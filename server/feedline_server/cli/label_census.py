@@ -57,9 +57,9 @@ class LabelCensus:
         if self._texts:
             found = [ClassCount(None, *each) for each in sorted(self._texts.items())]
             return Labels("text", None, None, found), warnings
-        ends = (self._low, self._high) if self._low <= self._high else (None, None)
+        low, high = (self._low, self._high) if self._low <= self._high else (None, None)
         if self._are_floats:
-            return Labels("float", *ends, []), warnings
+            return Labels("float", low, high, []), warnings
         names = dict(enumerate(self._source.classes or ()))
         labels = {
             *self._counts,
@@ -73,8 +73,8 @@ class LabelCensus:
                 f"No good sample in {counted(len(empty), 'class')}: {reprlib.repr(empty)}"
             )
         if self._source.has_flags:
-            return Labels("flags", *ends, found), warnings
-        return Labels("integer", *ends, found), warnings + self._range_warnings(len(names))
+            return Labels("flags", low, high, found), warnings
+        return Labels("integer", low, high, found), warnings + self._range_warnings(len(names))
 
     def _range_warnings(self, named: int) -> list[str]:
         if not self._counts:

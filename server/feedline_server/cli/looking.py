@@ -40,11 +40,14 @@ def subject_of(
     argument: str,
     preset: str | None,
     given: list[str] | None,
+    columns: list[str] | None,
     batch_size: int | None,
     server: str | None,
     show: ShowProgress,
 ) -> Subject:
     settings = inputs.parse_settings(given)
+    if columns and (preset or inputs.is_recipe_file(argument)):
+        raise RecipeError("--column is for a bare source. A preset or recipe has its own fields.")
     if preset is not None:
         return Subject(inputs.preset_recipe(preset, argument, settings, batch_size or _BATCH_SIZE))
     source, recipe = inputs.source_and_recipe(argument, settings)
@@ -53,7 +56,9 @@ def subject_of(
         return Subject(recipe.replace(**changes | inputs.values_of(settings)))
     inputs.refuse_unused({k: v for k, v in settings.items() if k not in Recipe.__struct_fields__})
     fields = [Field("image", (ops.Decode(),)), Field("label", optional=True)]
-    if not (server or os.environ.get("FEEDLINE_SERVER")):
+    if columns:
+        fields = [fields[0] if name == "image" else Field(name) for name in dict.fromkeys(columns)]
+    elif not (server or os.environ.get("FEEDLINE_SERVER")):
         fields = _features(source, show) or fields
     recipe = Recipe(source, tuple(fields), batch_size or _BATCH_SIZE, on_error="skip")
     recipe = recipe.replace(**{"error_budget": recipe.batch_size} | inputs.values_of(settings))

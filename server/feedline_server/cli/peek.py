@@ -15,6 +15,10 @@ def peek(
         str | None, typer.Option(metavar="NAME", help="A function in feedline.presets to apply.")
     ] = None,
     settings: Settings = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Of a bare source, show only these; repeatable."),
+    ] = None,
     epoch: Annotated[int, typer.Option(min=0, max=2**61, show_default=False)] = 0,
     step: Annotated[int, typer.Option(help="Within the epoch, from 0. The last is -1.")] = 0,
     batch_size: Annotated[
@@ -38,7 +42,7 @@ def peek(
 
     with terminal.errors_reported(as_json):
         with terminal.collected_warnings() as warnings, terminal.progress_bar() as show:
-            subject = looking.subject_of(source, preset, settings, batch_size, server, show)
+            subject = looking.subject_of(source, preset, settings, column, batch_size, server, show)
             show("Fetching the batch", 0, None)
             look = looking.look_at(subject, server, timeout, epoch, step, rank, world_size)
         if sheet is not None:

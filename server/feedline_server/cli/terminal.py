@@ -28,7 +28,13 @@ _WIDTH_IN_A_PIPE = 1000
 
 
 def say(text: str = "") -> None:
-    print(plain(text))
+    _print(plain(text))
+
+
+def _print(text: str) -> None:
+    """With escapes for what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def print_json(report: Any) -> None:
@@ -44,7 +50,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE)
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(map(str.rstrip, captured.get().splitlines())))
+    _print("\n".join(map(str.rstrip, captured.get().splitlines())))
 
 
 def counted(number: int, noun: str) -> str:

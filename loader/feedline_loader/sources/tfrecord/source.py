@@ -19,8 +19,12 @@ from feedline_protocol.errors import FeedlineError, LimitError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.sources import TFRecord
 
-# ImageNet's key, then TFDS's.
-_USUAL_KEYS = {"image": ("image/encoded", "image"), "label": ("image/class/label", "label")}
+# ImageNet's or DeepLab's key, then TFDS's.
+_USUAL_KEYS = {
+    "image": ("image/encoded", "image"),
+    "label": ("image/class/label", "label"),
+    "mask": ("mask", "image/segmentation/class/encoded", "segmentation_mask", "segmentation_label"),
+}
 _MAX_KEYS_LISTED = 100
 _MAX_DAMAGE_LISTED = 5
 

@@ -1,0 +1,256 @@
+"""Large data sets through a real server: time to the first batch, memory, and other clients.
+
+    python benchmarks/scale.py [--small 1280000] [--large 14000000]
+
+It needs about 2 GB of temporary disk space and of memory, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import csv
+import io
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from PIL import Image
+
+from feedline import Loader, Recipe, presets
+from feedline._order import Order
+from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
+
+BATCH = 64
+SHARDS = 2000
+OPEN_FILES = 1024
+FOLDER_FILES = 50_000
+TIMEOUT_SECONDS = 1.0
+INSTANT_SECONDS = 0.5
+STALL_SECONDS = 1.0
+
+
+@dataclass
+class Server:
+    address: str
+    process: psutil.Process
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def memory(self, kind: str) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.findall(rf"{kind}:\s+(\d+)", status)[0])
+
+
+@dataclass
+class Opening:
+    """From making a loader to its first batch. CPU time is the server's and the client's."""
+
+    wall: float
+    cpu: float
+    held: int
+    peak: int
+    progress_lines: int
+
+
+class Verdicts:
+    def __init__(self) -> None:
+        self.missed = 0
+
+    def note(self, what: str, figure: str, passed: bool) -> None:
+        self.missed += not passed
+        print(f"{'pass' if passed else 'FAIL'}  {what}: {figure}", flush=True)
+
+    def at_most(self, what: str, value: float, limit: float, unit: str) -> None:
+        self.note(what, f"{value:.2f}{unit} (at most {limit:.4g}{unit})", value <= limit)
+
+
+def jpeg() -> bytes:
+    buffer = io.BytesIO()
+    Image.effect_noise((48, 48), 40).convert("RGB").save(buffer, "JPEG")
+    return buffer.getvalue()
+
+
+def recipe_for(source: Path) -> Recipe:
+    return presets.imagenet_train(source, batch_size=BATCH, size=32)
+
+
+def name_of(index: int) -> str:
+    return f"n{index % 1000:08}/n{index % 1000:08}_{index:08}.JPEG"
+
+
+def write_images(folder: Path, indexes: list[int]) -> Path:
+    image = jpeg()
+    for index in indexes:
+        path = folder / name_of(index)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(image)
+    return folder
+
+
+def write_list(folder: Path, count: int) -> Path:
+    """Every line names another file. Only those that the first batch needs exist."""
+    path = folder / "train.csv"
+    shuffled = Order(recipe_for(path), count).ids(0, range(BATCH))
+    write_images(folder, [*range(100), *shuffled.tolist()])
+    with path.open("w") as file:
+        file.writelines(f"{name_of(index)},{index % 1000}\n" for index in range(count))
+    return path
+
+
+def write_shards(folder: Path) -> Path:
+    folder.mkdir()
+    image = jpeg()
+    for shard in range(SHARDS):
+        examples = ({"image": image, "label": [4 * shard + record]} for record in range(4))
+        records = b"".join(frame_record(encode_example(each)) for each in examples)
+        (folder / f"train-{shard:05}-of-{SHARDS:05}").write_bytes(records)
+    return folder
+
+
+@contextlib.contextmanager
+def serving(root: Path) -> Iterator[Server]:
+    """A new server that has given one batch, so that its start is in no figure."""
+    command = [sys.executable, "-m", "feedline_server", "serve", "--root", str(root)]
+    command += ["--device", "cpu", "--bind", "tcp://127.0.0.1:*", "--cache-dir", f"{root}/cache"]
+    log = root / "server.log"
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,
+    ):
+        try:
+            assert process.stdout is not None
+            resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+            if not (ready := process.stdout.readline()):
+                sys.exit(f"The server did not start:\n{log.read_text()}")
+            address = ready.split()[-1]
+            with Loader(recipe_for(root / "few"), address) as loader:
+                next(iter(loader))
+            yield Server(address, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+
+
+def first_batch(server: Server, source: Path) -> Opening:
+    before = server.memory("VmRSS")
+    wall, cpu = time.perf_counter(), time.process_time() + server.cpu_seconds()
+    with (
+        contextlib.redirect_stderr(io.StringIO()) as said,
+        Loader(recipe_for(source), server.address, timeout=TIMEOUT_SECONDS, prefetch=0) as loader,
+    ):
+        next(iter(loader))
+        assert loader.stats()["bad_samples"] == 0
+        return Opening(
+            time.perf_counter() - wall,
+            time.process_time() + server.cpu_seconds() - cpu,
+            server.memory("VmRSS") - before,
+            server.memory("VmHWM") - before,
+            said.getvalue().count("feedline: "),
+        )
+
+
+@contextlib.contextmanager
+def bystander(server: Server, source: Path) -> Iterator[list[float]]:
+    """How long another client waits for each of the batches that it asks for meanwhile."""
+    waits: list[float] = []
+    done = threading.Event()
+
+    def train() -> None:
+        recipe = recipe_for(source).replace(batch_size=4)
+        with Loader(recipe, server.address, repeat=None, prefetch=0) as loader:
+            batches = iter(loader)
+            while not done.wait(0.5):
+                began = time.perf_counter()
+                next(batches)
+                waits.append(time.perf_counter() - began)
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    try:
+        yield waits
+    finally:
+        done.set()
+        thread.join()
+
+
+def csv_seconds(path: Path) -> tuple[float, float]:
+    """Wall and CPU time to walk the rows without keeping them."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    with path.open(newline="") as file:
+        for _ in csv.reader(file):
+            pass
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def measure(root: Path, small: int, large: int, verdicts: Verdicts) -> None:
+    write_images(root / "few", [1000 * index for index in range(BATCH)])
+    sources = {
+        f"a list of {small:,}": (small_list := write_list(root / "small", small)),
+        f"a list of {large:,}": (large_list := write_list(root / "large", large)),
+        f"a folder of {FOLDER_FILES:,}": write_images(root / "folder", [*range(FOLDER_FILES)]),
+        f"{SHARDS:,} shards": (shards := write_shards(root / "shards")),
+    }
+    with serving(root) as server:
+        wall, cpu = csv_seconds(small_list)
+        first = first_batch(server, small_list)
+    print(f"csv module: {wall:.2f} s, {cpu:.2f} s of CPU. Feedline: {first}")
+    verdicts.at_most("First batch against csv, wall", first.wall / wall, 10, "x")
+    verdicts.at_most("First batch against csv, CPU", first.cpu / cpu, 10, "x")
+
+    with serving(root) as server:
+        big = first_batch(server, large_list)
+        print(f"{large:,} samples: {big}")
+        for what, kind in (
+            ("wall time", "wall"),
+            ("CPU time", "cpu"),
+            ("memory held", "held"),
+            ("peak memory", "peak"),
+        ):
+            growth = getattr(big, kind) / getattr(first, kind)
+            verdicts.at_most(f"Growth of {what}", growth, large / small, "x")
+        verdicts.at_most("Memory held, a sample", big.held / large, 150, " bytes")
+        verdicts.note(
+            "Progress in the client", f"{big.progress_lines} lines", big.progress_lines > 0
+        )
+        figure = f"{big.wall:.1f} s with timeout={TIMEOUT_SECONDS:g}"
+        verdicts.note("A scan outlasts the timeout", figure, big.wall > TIMEOUT_SECONDS)
+        # A scan of its own, so that the other client's work is in none of the figures above.
+        large_list.touch()
+        with bystander(server, root / "few") as waits:
+            first_batch(server, large_list)
+        verdicts.at_most("Another client's longest wait", max(waits), STALL_SECONDS, " s")
+
+        with Loader(recipe_for(shards), server.address) as loader:
+            labels = sorted(label for batch in loader for label in batch["label"].tolist())
+        figure = f"{len(labels):,} samples, {server.process.num_fds()} files open"
+        whole = labels == list(range(4 * SHARDS))
+        verdicts.note(f"{SHARDS:,} shards under a limit of {OPEN_FILES:,} files", figure, whole)
+        first_batch(server, root / "folder")
+
+    with serving(root) as server:
+        for what, source in sources.items():
+            again = first_batch(server, source)
+            for kind, seconds in (("wall", again.wall), ("CPU", again.cpu)):
+                verdicts.at_most(f"Reopening {what}, {kind}", seconds, INSTANT_SECONDS, " s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", type=int, default=1_280_000)
+    parser.add_argument("--large", type=int, default=14_000_000)
+    arguments = parser.parse_args()
+    verdicts = Verdicts()
+    with tempfile.TemporaryDirectory() as folder:
+        measure(Path(folder), arguments.small, arguments.large, verdicts)
+    sys.exit(verdicts.missed > 0)
+
+
+if __name__ == "__main__":
+    main()
