@@ -56,8 +56,7 @@ def churn(address: str, seconds: float, chance: random.Random, endings: Counter[
             if len(running) > CLIENTS_AT_ONCE:
                 endings[see_off(*running.popleft())] += 1
     finally:
-        for process, ending in running:
-            endings[see_off(process, ending)] += 1
+        endings.update(see_off(*each) for each in running)
 
 
 def see_off(process: BaseProcess, ending: str) -> str:

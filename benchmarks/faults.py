@@ -88,6 +88,7 @@ def send(target: Server | Rank, number: signal.Signals) -> None:
 def wreak(servers: list[Server], ranks: list[Rank], faults: int, seed: int) -> Counter[str]:
     """Thawing is not counted as a fault. In the end everything runs again."""
     chance, done = random.Random(seed), Counter[str]()
+    targets: list[Server | Rank] = [*servers * 3, *ranks]
     down: dict[Server | Rank, str] = {}
 
     def bring_back(target: Server | Rank) -> None:
@@ -103,7 +104,7 @@ def wreak(servers: list[Server], ranks: list[Rank], faults: int, seed: int) -> C
         if down and chance.random() < 0.25 * len(down):
             bring_back(chance.choice(list(down)))
             continue
-        target = chance.choice([each for each in [*servers * 3, *ranks] if each not in down])
+        target = chance.choice([each for each in targets if each not in down])
         down[target] = fault = chance.choice(["kill", "freeze"])
         done[f"{type(target).__name__.lower()} {fault}"] += 1
         if fault == "kill":

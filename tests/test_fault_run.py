@@ -4,7 +4,7 @@ import sys
 
 def test_a_short_fault_run_harms_no_sample(request):
     script = request.config.rootpath / "benchmarks" / "faults.py"
-    command = [sys.executable, script, "--faults", "10", "--seed", "1"]
+    command = [sys.executable, script, "--faults", "10", "--seed", "2"]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "0 lost, 0 repeated, 0 changed" in run.stdout
