@@ -1,16 +1,20 @@
 """`on_error` through real servers."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 from feedline import FeedlineWarning, Loader, SampleError, SourceError, presets, sources
+from feedline._transport.slots import SlotTable
+from feedline_protocol import messages
 from support.batches import fingerprints, ids_of
 from support.images import encoded, picture
-from support.servers import Server, eventually
+from support.servers import Server
 from support.tfrecords import write_shard
+from support.wire import Peer, fetch
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 
@@ -192,11 +196,29 @@ def test_data_with_no_good_sample_is_refused_at_the_start(server, tmp_path):
         len(Loader(training(path), server))
 
 
+def test_a_batch_takes_its_memory_once_however_often_the_decoder_fails(server, spoilt):
+    with Peer(server) as peer:
+        welcome = peer.ask(messages.Hello(1))
+        slots = SlotTable.attach(welcome.slot_socket, welcome.slot_token)
+        peer.ask(messages.Open(2, training(spoilt, size=64).to_dict()))
+        reply = peer.ask(fetch([17, 0, 22, 17, 22]))
+    slots.close()
+    assert len(reply.bad) == 4
+    assert reply.columns["image"].buffer.slot == 0
+
+
+def dali_threads(process):
+    """Each pipeline has its own. The pool that reads files grows with the machine's load."""
+    names = Path(f"/proc/{process.pid}/task").glob("*/comm")
+    return sum("DALI" in name.read_text() for name in names)
+
+
 @pytest.mark.parametrize("engine", ["tuned", "dali"])
 def test_a_thousand_failures_leak_nothing(spoilt, engine):
     # 17 and 22 break a DALI pipeline, which has to be built again.
     steps = [[0, 2, 3, 7, 12, 13] * 6, [17], [22]] * 3
-    recipe = training(spoilt, error_budget=1.0)
+    paths = [f"{id}.jpg" for id in range(COUNT)] + ["0.jpg"] * 1000
+    recipe = training(sources.Items(paths, root=spoilt.parent))
     with (
         Server("/", "--engine", engine, "--threads", 1) as running,
         Loader(recipe, running.address, batch_sampler=steps, prefetch=0) as loader,
@@ -209,9 +231,9 @@ def test_a_thousand_failures_leak_nothing(spoilt, engine):
                 assert sum(1 for _ in loader) == len(steps)
 
         fail(90)
-        memory, files, threads = process.memory_info().rss, process.num_fds(), process.num_threads()
+        memory, files, threads = process.memory_info().rss, process.num_fds(), dali_threads(process)
         fail(1000)
         assert process.memory_info().rss - memory < 16 << 20
         assert process.num_fds() <= files
-        eventually(lambda: process.num_threads() <= threads)
+        assert 0 < dali_threads(process) <= threads
         assert "Traceback" not in running.log()

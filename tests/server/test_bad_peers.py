@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import zmq
 
-from feedline import Loader, ProtocolError, presets
+from feedline import Field, Loader, ProtocolError, ops, presets
 from feedline_protocol import messages
 from feedline_protocol.framing import VERSION, encode_rows
 from support.batches import fingerprints
@@ -80,6 +80,12 @@ def test_numbers_that_overflow_are_the_recipes_fault(any_server, photos, odd):
         reply = peer.open(presets.imagenet_train(photos, batch_size=1, **odd))
     assert reply.kind == "RecipeError"
     assert "float32" in reply.message
+
+
+def test_an_offset_too_large_for_the_labels_is_the_recipes_fault(server, recipe):
+    with Peer(server) as peer:
+        reply = peer.open(recipe.replace(fields=[Field("label", [ops.Offset(2**63)])]))
+    assert reply.kind == "RecipeError"
 
 
 def test_unknown_fields_slots_and_ids_are_ignored(server, recipe):
