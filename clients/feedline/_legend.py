@@ -14,6 +14,9 @@ from feedline_protocol.recipe import Field
 
 Array = NDArray[Any]
 
+IGNORED = -1
+"""In a mask, whatever value its field marks ignored pixels with."""
+
 _LEAST_MASK_SIDE = 8
 _VALUES_SHOWN = 4
 _CLASSES_SHOWN = 6
@@ -58,6 +61,8 @@ class Legend:
         if value.ndim == 4:
             return [picture for view in value for picture in self.pictures(name, view)]
         is_whole = value.dtype.kind in "iub"
+        if value.ndim == 2 and (masks := self._ops(name, ops.Mask)):
+            return [np.where(value == masks[0].ignore, IGNORED, value.astype(np.int64))]
         if value.ndim == 2 and is_whole and min(value.shape) >= _LEAST_MASK_SIDE:
             return [value.astype(np.int64)]
         if value.ndim != 3:
@@ -99,7 +104,8 @@ class Legend:
         value = np.asarray(value)
         if value.ndim > 1:
             return " x ".join(map(str, value.shape))
-        if "label" in (name, *(field.column for field in self.fields if field.name == name)):
+        columns = [field.column for field in self.fields if field.name == name]
+        if "label" in (name, *columns) or self._ops(name, ops.SoftLabels):
             return self._label(name, value)
         return _numbers(value)
 
@@ -126,6 +132,8 @@ class Legend:
     def _has_one_weight_a_class(self, name: str, value: Array) -> bool:
         if value.size < 2 or self._ops(name, ops.Pad, ops.Ragged):
             return False
+        if self._ops(name, ops.SoftLabels):
+            return True
         are_flags = bool(np.isin(value, (-1, 0, 1)).all())
         if self.classes:
             is_soft = value.dtype.kind == "f"
@@ -134,7 +142,8 @@ class Legend:
         return value.size > _VALUES_SHOWN and bool(are_flags or are_shares)
 
     def _class(self, label: int) -> str:
-        return plain(self.classes[label]) if self.classes else f"class {label}"
+        names = self.classes or ()
+        return plain(names[label]) if label < len(names) else f"class {label}"
 
     def _ops(self, name: str, *kinds: type) -> list[Any]:
         fields = (field for field in self.fields if field.name == name)

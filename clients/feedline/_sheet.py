@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feedline._legend import Array, Legend, on_host, plain
+from feedline._legend import IGNORED, Array, Legend, on_host, plain
 from feedline_protocol.errors import MissingExtraError
 
 if TYPE_CHECKING:
@@ -24,8 +24,9 @@ _GAP = 8
 _LINE = 16
 _SHEET_WIDTH = 1500
 _MOST_LINES = 8
+_TILES_OF_TEXT = 2
 _PAPER, _CARD, _INK, _FAINT = "#ffffff", "#eceff1", "#111111", "#5f6b73"
-_IGNORED_LABELS = (255, -1, -100)
+_IGNORED_LABELS = (IGNORED, 255, -100)
 
 
 @dataclass
@@ -120,7 +121,7 @@ class _Painter:
 
     def sheet(self, cards: list[_Card]) -> "Image.Image":
         tiles = max((len(card.tiles) for card in cards), default=0)
-        per_line = min(tiles, _SHEET_WIDTH // (_TILE + _GAP)) or 1
+        per_line = min(tiles, _SHEET_WIDTH // (_TILE + _GAP)) or _TILES_OF_TEXT
         width = per_line * (_TILE + _GAP) + _GAP
         tile_height = _TILE + _GAP + (_LINE if tiles > 1 else 0)
         top = math.ceil(tiles / per_line) * tile_height + _GAP

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from feedline_protocol.errors import RecipeError
+from feedline_protocol.sources import Mix
 from feedline_server.cli.inputs import Settings, SourceArgument
 from feedline_server.cli.terminal import AsJson
 from feedline_server.options import ByteSize
@@ -40,6 +42,8 @@ def pack(
         options = inputs.parse_settings(settings)
         spec, _ = inputs.source_and_recipe(source, options)
         inputs.refuse_unused(options)
+        if isinstance(spec, Mix):
+            raise RecipeError("Shards cannot keep a Mix's weights and splits. Pack each source.")
         with (
             dataset.opened(spec, show, keep_damaged=skip_bad) as data,
             shard_set.writing(out, name, shard_size, data.source, overwrite, beside) as shards,

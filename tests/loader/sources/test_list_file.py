@@ -85,7 +85,7 @@ def test_paths_may_hold_spaces_commas_and_any_script(listed, data, form, plain):
         ("x/a.jpg 4 2\nb.PNG 1", {}, [[4, 2], [1]], None),
         ("0\t4\t2\tx/a.jpg\n1\t1\tb.PNG", {}, [[4, 2], [1]], None),
         ("x/a.jpg,dog,cat\nb.PNG,cat", {}, [[1, 0], [0]], ("cat", "dog")),
-        ("image,hat,beard\nx/a.jpg,1,-1\nb.PNG,-1,1", {}, [[1, -1], [-1, 1]], None),
+        ("image,hat,beard\nx/a.jpg,1,-1\nb.PNG,-1,1", {}, [[1, -1], [-1, 1]], ("hat", "beard")),
         ("x/a.jpg,1\nb.PNG,2", {"label_type": "float"}, [1.0, 2.0], None),
         ("x/a.jpg;0,5\nb.PNG;2", {"label_type": "float"}, [0.5, 2.0], None),
         ("x/a.jpg,747\nb.PNG,A380", {"label_type": "name"}, [0, 1], ("747", "A380")),

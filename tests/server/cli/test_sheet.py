@@ -63,3 +63,11 @@ def test_a_batch_with_no_image_is_text_in_a_notebook_and_cards_in_a_sheet():
 def test_a_lone_sample_is_drawn():
     sample = Batch({"image": np.full((9, 9, 1), 77, np.uint8)}, np.int64(3), "a.jpg")
     assert Image.open(io.BytesIO(sample._repr_png_())).getpixel((99, 99)) == (77, 77, 77)
+
+
+def test_a_recipe_tells_small_masks_and_unnamed_soft_labels():
+    fields = [Field("segments", (ops.Mask(ignore=7),)), Field("y", (ops.SoftLabels(2),))]
+    legend = Legend(fields)
+    (mask,) = legend.pictures("segments", np.array([[1, 7]], np.uint8))
+    assert [colour_of(label) for label in mask[0].tolist()] == [colour_of(1), (255, 255, 255)]
+    assert legend.text("y", np.array([0.25, 0.75])) == "class 1 75%, class 0 25%"
