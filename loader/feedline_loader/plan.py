@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline_loader.draws import Draws
-from feedline_loader.engines.steps import Array, Finish, GraphStep, Resample, Step, View
+from feedline_loader.engines.steps import Array, Branch, Finish, GraphStep, Resample, Step, View
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops.base import Interpolation
 
@@ -70,12 +70,39 @@ class ImagePlan:
         self._steps[-1] = replace(step, flips=flips if step.flips is None else flips ^ step.flips)
         self._scale_and_shift(1 - 2 * flips, flips * self.size, self.size)
 
-    def apply(self, build: Callable[..., Any], move: Move | None = None, **inputs: Array) -> None:
-        """Add DALI operators. `build` runs once, so all that varies must be among `inputs`."""
-        self._steps.append(GraphStep(build, inputs))
+    def apply(
+        self,
+        build: Callable[..., Any],
+        move: Move | None = None,
+        host: Callable[..., Array] | None = None,
+        **inputs: Array,
+    ) -> None:
+        """Add DALI operators. `build` runs once, so all that varies must be among `inputs`.
+
+        The tuned path calls `host`, if there is one, with each image and its row of the inputs.
+        """
+        self._steps.append(GraphStep(build, inputs, host))
         if move is not None:
             self.moves.append(move)
             self.size = move.size
+
+    @contextmanager
+    def only(self, chosen: NDArray[np.bool_]) -> Iterator[None]:
+        """What is added inside the block happens to the chosen images, and costs others nothing."""
+        steps, moves, size, least_size = self._steps, self.moves, self.size, self.least_size
+        self._steps, self.moves = [], []
+        yield
+        if self._steps:
+            steps.append(Branch(chosen, tuple(self._steps)))
+        for move in self.moves:
+            matrix = np.where(chosen[:, None, None], move.matrix, np.eye(2, 3))
+            moves.append(
+                replace(move, matrix=matrix, size=np.where(chosen[:, None], move.size, size))
+            )
+        self._steps, self.moves = steps, moves
+        self.size = np.where(chosen[:, None], self.size, size)
+        height, width = map(min, least_size, self.least_size)
+        self.least_size = (height, width)
 
     @contextmanager
     def drawing(self, draws: Draws) -> Iterator[None]:
@@ -93,7 +120,7 @@ class ImagePlan:
         return View(tuple(steps), self.finish, self.size)
 
     def _open_resample(self) -> Resample:
-        step = self._steps[-1]
+        step = self._steps[-1] if self._steps else None
         if not isinstance(step, Resample):
             step = Resample.whole(self.size)
             self._steps.append(step)

@@ -36,3 +36,19 @@ def resample(
 
     A bad argument raises ValueError or TypeError before anything is written.
     """
+
+# Each of these reads one C-contiguous uint8 image [h, w, 1 or 3] and fills another of its shape.
+
+def blend(source: NDArray[np.uint8], output: NDArray[np.uint8], base: int, factor: float) -> None:
+    """`base + factor * (pixel - base)`, with the bytes of Pillow's ImageEnhance.
+
+    base: 0 is black, 1 the pixel's grey and 2 the image's mean grey. factor: 0 to 255.
+    """
+
+def turn_hue(source: NDArray[np.uint8], output: NDArray[np.uint8], turn: float) -> None:
+    """Add `turn`, from -0.5 to 0.5, to the hue in HSV. The image must have three channels."""
+
+def blur(
+    source: NDArray[np.uint8], output: NDArray[np.uint8], weights: NDArray[np.float32]
+) -> None:
+    """Filter both axes. `weights` run from the centre outwards; edges are mirrored."""

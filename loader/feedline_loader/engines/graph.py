@@ -1,5 +1,7 @@
 """A job's steps as a DALI graph. Only the decoder and two copies differ between GPU and CPU."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,17 @@ from nvidia.dali import fn, types
 
 from feedline_loader.engines.decoding import decoder_inputs, decoder_node
 from feedline_loader.engines.pipelines import Inputs, PipelinePool, Placement
-from feedline_loader.engines.steps import Array, Finish, GraphStep, ImageJob, Output, Resample
+from feedline_loader.engines.steps import (
+    Array,
+    Branch,
+    Finish,
+    GraphStep,
+    ImageJob,
+    Output,
+    Resample,
+    Step,
+    first_resample,
+)
 
 _FILTERS = {
     "bilinear": (types.INTERP_LINEAR, True),
@@ -27,6 +39,15 @@ class Graph:
         self._pools: dict[tuple[Finish, ...], PipelinePool] = {}
 
     def run(self, job: ImageJob, outputs: dict[str, Output]) -> None:
+        with self.results(job) as results:
+            for name, images in zip(job.views, results, strict=True):
+                for target, image in zip(outputs[name], images, strict=True):
+                    np.copyto(target, image)
+
+    @contextmanager
+    def results(self, job: ImageJob) -> Iterator[list[list[Array]]]:
+        """For each view its images, which are valid until the block ends."""
+
         def define(nodes: dict[str, Any]) -> list[Any]:
             return define_graph(job, nodes, self._placement)
 
@@ -35,9 +56,7 @@ class Graph:
         if finishes not in self._pools:
             self._pools.setdefault(finishes, PipelinePool(self._placement))
         with self._pools[finishes].run(define, graph_inputs(job)) as results:
-            for name, images in zip(job.views, results, strict=True):
-                for target, image in zip(outputs[name], images, strict=True):
-                    np.copyto(target, image)
+            yield results
 
 
 def graph_inputs(job: ImageJob) -> Inputs:
@@ -49,13 +68,12 @@ def graph_inputs(job: ImageJob) -> Inputs:
         inputs.update(decoder_inputs(job.images, window))
     for number, view in enumerate(job.views.values()):
         for index, step in enumerate(view.steps):
-            if isinstance(step, GraphStep):
-                values = step.inputs
-            else:
-                decoded_in_part = index == 0 and job.decode is not None
-                step = step.seen_from(window[:, :2]) if decoded_in_part else step
-                values = _resample_inputs(step, _needs_cutting(job, index))
-            for name, value in values.items():
+            cut = True
+            if index == 0 and job.decode is not None:
+                step = first_resample(view).seen_from(window[:, :2])
+                # The decoder has already cut out the window of a lone view.
+                cut = len(job.views) > 1
+            for name, value in _step_inputs(step, cut).items():
                 inputs[f"{number}.{index}.{name}"] = np.ascontiguousarray(value)
     return inputs
 
@@ -67,24 +85,53 @@ def define_graph(job: ImageJob, nodes: dict[str, Any], placement: Placement) -> 
         decoded = nodes["pixels"] if placement.gpu is None else nodes["pixels"].gpu()
     outputs = []
     for number, view in enumerate(job.views.values()):
-        images, unrounded = decoded, False
-        for index, step in enumerate(view.steps):
-            prefix = f"{number}.{index}."
-            own = {k.removeprefix(prefix): v for k, v in nodes.items() if k.startswith(prefix)}
-            if isinstance(step, GraphStep):
-                images = fn.cast(images, dtype=types.UINT8) if unrounded else images
-                images, unrounded = step.build(images, **own), False
-            else:
-                images = _resample(images, step, own)
-                unrounded |= step.filter == "bilinear_tf1"
+        images = _through(decoded, view.steps, _under(number, nodes), rounded=False)
         # From a GPU, this is the one copy into pinned host memory.
         outputs.append(_finish(images, view.finish).cpu())
     return outputs
 
 
-def _needs_cutting(job: ImageJob, index: int) -> bool:
-    """The decoder has already cut out the first window of a lone view."""
-    return index > 0 or job.decode is None or len(job.views) > 1
+def _under(number: int, nodes: dict[str, Any]) -> dict[str, Any]:
+    prefix = f"{number}."
+    return {k.removeprefix(prefix): node for k, node in nodes.items() if k.startswith(prefix)}
+
+
+def _through(images: Any, steps: Sequence[Step], nodes: dict[str, Any], rounded: bool) -> Any:
+    is_float = False
+    for index, step in enumerate(steps):
+        own = _under(index, nodes)
+        if isinstance(step, Resample):
+            images = _resample(images, step, own)
+            is_float |= step.filter == "bilinear_tf1"
+            continue
+        if is_float:
+            images, is_float = fn.cast(images, dtype=types.UINT8), False
+        if isinstance(step, Branch):
+            images = _branch(images, step, own)
+        else:
+            images = step.build(images, **own)
+    return fn.cast(images, dtype=types.UINT8) if is_float and rounded else images
+
+
+def _branch(images: Any, step: Branch, nodes: dict[str, Any]) -> Any:
+    """With the two operators that DALI turns an `if` into. They copy no pixels."""
+    chosen = nodes.pop("chosen")
+    taken, others = fn._conditional.split(images, predicate=chosen)
+    own = {name: fn._conditional.split(node, predicate=chosen)[0] for name, node in nodes.items()}
+    taken = _through(taken, step.steps, own, rounded=True)
+    return fn._conditional.merge(taken, others, predicate=chosen)
+
+
+def _step_inputs(step: Step, cut: bool = True) -> dict[str, Array]:
+    if isinstance(step, Resample):
+        return _resample_inputs(step, cut)
+    if isinstance(step, GraphStep):
+        return step.inputs
+    return {"chosen": step.chosen} | {
+        f"{index}.{name}": value
+        for index, inner in enumerate(step.steps)
+        for name, value in _step_inputs(inner).items()
+    }
 
 
 def _resample_inputs(step: Resample, cut: bool) -> dict[str, Array]:

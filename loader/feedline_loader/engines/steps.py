@@ -4,7 +4,7 @@ Sizes are (height, width) and rectangles (top, left, bottom, right), one row an 
 batch of a recipe has the same steps; only the numbers in them differ.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,12 +69,33 @@ class GraphStep:
 
     build: Callable[..., Any]
     inputs: dict[str, Array] = field(default_factory=dict)
+    host: Callable[..., Array] | None = None
+    """The same for one image, quicker, for the tuned path. It leaves its argument unchanged."""
 
     def rows(self, rows: Rows) -> "GraphStep":
-        return GraphStep(self.build, {name: value[rows] for name, value in self.inputs.items()})
+        return replace(self, inputs={name: value[rows] for name, value in self.inputs.items()})
 
 
-Step = Resample | GraphStep
+@dataclass(frozen=True)
+class Branch:
+    """Steps that only the chosen images go through. They hold numbers for all images."""
+
+    chosen: NDArray[np.bool_]
+    steps: tuple["Step", ...]
+
+    def rows(self, rows: Rows) -> "Branch":
+        return Branch(self.chosen[rows], tuple(step.rows(rows) for step in self.steps))
+
+
+Step = Resample | GraphStep | Branch
+
+
+def all_resamples(steps: Sequence[Step]) -> Iterator[Resample]:
+    for step in steps:
+        if isinstance(step, Branch):
+            yield from all_resamples(step.steps)
+        elif isinstance(step, Resample):
+            yield step
 
 
 @dataclass(frozen=True)

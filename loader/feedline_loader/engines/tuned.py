@@ -3,15 +3,14 @@
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 
 from feedline_loader.engines import _kernel, kernel
 from feedline_loader.engines.base import Engine, Runner
 from feedline_loader.engines.decoding import Decoder
-from feedline_loader.engines.graph import Graph
 from feedline_loader.engines.image_cache import ImageCache
+from feedline_loader.engines.on_host import ViewMaker
 from feedline_loader.engines.pipelines import Placement
-from feedline_loader.engines.steps import Array, ImageJob, Output, Resample, View, cropped
+from feedline_loader.engines.steps import Array, ImageJob, Output
 from feedline_loader.engines.supply import Supply
 from feedline_protocol.finishing import Finishing
 
@@ -31,7 +30,7 @@ class TunedEngine(Engine):
 
     def runner(self) -> Runner:
         supply = Supply(self._decoder, self.cache)
-        graphs: dict[str, Graph] = {}
+        views = ViewMaker()
 
         def run_chunk(
             job: ImageJob, outputs: dict[str, Output], rows: slice
@@ -40,8 +39,7 @@ class TunedEngine(Engine):
             with supply.pixels(job.rows(rows)) as chunk:
                 decoded = time.perf_counter()
                 for name, view in chunk.views.items():
-                    graph = graphs.get(name) or graphs.setdefault(name, Graph(_ONE_THREAD))
-                    _make_view(chunk, view, outputs[name][rows], graph)
+                    views.make(name, chunk.images, view, outputs[name][rows])
             return decoded - began, time.perf_counter() - decoded
 
         def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
@@ -68,20 +66,3 @@ class TunedEngine(Engine):
 
     def _chunk_count(self, rows: int) -> int:
         return max(math.ceil(rows / _LARGEST_CHUNK), min(self.threads, rows // _SMALLEST_CHUNK))
-
-
-def _make_view(job: ImageJob, view: View, output: Output, graph: Graph) -> None:
-    """The kernel takes the leading resamples, and the graph whatever is left."""
-    images, steps = job.images, list(view.steps)
-    while steps and isinstance(step := steps[0], Resample):
-        if step.filter == "bilinear_tf1":
-            # Cut out first, so that the values are the same from a whole, cached image.
-            images, steps[0] = cropped(images, step.window), step.seen_from(step.window[:, :2])
-            break
-        del steps[0]
-        if not steps:
-            kernel.resample(images, step, view.finish, output)
-            return
-        images = kernel.resampled(images, step)
-    rest = ImageJob(images, None, {"": replace(view, steps=tuple(steps))}, job.sizes)
-    graph.run(rest, {"": output})

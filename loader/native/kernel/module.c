@@ -1,5 +1,6 @@
 /* The module feedline_loader.engines._kernel. Its interface is described in _kernel.pyi. */
 #include "arguments.h"
+#include "colour.h"
 
 static const Backend *fastest_backend;
 
@@ -37,6 +38,9 @@ static PyObject *resample(PyObject *Py_UNUSED(module), PyObject *args, PyObject 
 static PyMethodDef methods[] = {
     {"resample", (PyCFunction)(void (*)(void))resample, METH_VARARGS | METH_KEYWORDS,
      "Resize, flip, normalize and transpose each source's box into its output."},
+    {"blend", call_blend, METH_VARARGS, "Mix an image with black, its grey or its mean grey."},
+    {"turn_hue", call_turn_hue, METH_VARARGS, "Turn the hue of an RGB image."},
+    {"blur", call_blur, METH_VARARGS, "Filter an image's columns and rows with the same weights."},
     {0},
 };
 

@@ -1,0 +1,88 @@
+"""Several views of each image from one decode, for self-supervised training."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from feedline.presets._imagenet import IMAGENET_MEAN, IMAGENET_STD
+from feedline.presets._parts import (
+    TRAINING,
+    ImageLayout,
+    ImageType,
+    PerChannel,
+    SourceLike,
+    label_field,
+    recipe,
+    to_tensor,
+)
+from feedline_protocol import ops
+from feedline_protocol.errors import RecipeError
+from feedline_protocol.ops.base import Interpolation, Size, height_width
+from feedline_protocol.recipe import Field, Recipe
+
+# At this strength the hue may go all the way round.
+_GREATEST_STRENGTH = 2.5
+
+
+def simclr(
+    source: SourceLike,
+    *,
+    batch_size: int | None,
+    size: Size = 224,
+    views: int = 2,
+    scale: tuple[float, float] = (0.08, 1.0),
+    local_views: int = 0,
+    local_size: Size = 96,
+    local_scale: tuple[float, float] = (0.05, 0.4),
+    strength: float = 1.0,
+    blur: float = 0.5,
+    seed: int = 0,
+    mean: PerChannel = IMAGENET_MEAN,
+    std: PerChannel = IMAGENET_STD,
+    interpolation: Interpolation = "bilinear",
+    dtype: ImageType = "float32",
+    layout: ImageLayout = "CHW",
+    exif: bool = True,
+    reduced_decode: bool = False,
+    label_offset: int = 0,
+    **options: Any,
+) -> Recipe:
+    """SimCLR's crop, flip, colour jitter, grey and blur, drawn anew for each view.
+
+    The fields are `view1`, `view2` and so on, then the small crops of multi-crop training as
+    `local1` and so on, then `label`. `strength` scales the jitter, and `blur` is a probability.
+    """
+    _require("views", views, int, 1, 64)
+    _require("local_views", local_views, int, 0, 64)
+    _require("strength", strength, float, 0, _GREATEST_STRENGTH)
+    _require("blur", blur, float, 0, 1)
+    jitter = ops.ColorJitter(0.8 * strength, 0.8 * strength, 0.8 * strength, 0.2 * strength)
+
+    def fields(prefix: str, count: int, crop: ops.RandomResizedCrop) -> list[Field]:
+        a_tenth_of_the_side = min(min(height_width(crop.size)) // 10 | 1, 255)
+        steps = (
+            ops.Decode(exif=exif, reduced=reduced_decode),
+            crop,
+            ops.RandomHorizontalFlip(),
+            ops.RandomApply((jitter,), 0.8),
+            ops.RandomGrayscale(0.2),
+            ops.RandomApply((ops.GaussianBlur(a_tenth_of_the_side),), blur),
+            *to_tensor(mean, std, dtype, layout),
+        )
+        return [Field(f"{prefix}{number}", steps, "image") for number in range(1, count + 1)]
+
+    large = ops.RandomResizedCrop(size, scale, interpolation=interpolation)
+    small = ops.RandomResizedCrop(local_size, local_scale, interpolation=interpolation)
+    images = [*fields("view", views, large), *fields("local", local_views, small)]
+    return recipe(
+        source,
+        [*images, label_field(label_offset)],
+        batch_size=batch_size,
+        seed=seed,
+        **(TRAINING | options),
+    )
+
+
+def _require(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if not (isinstance(value, Integral if kind is int else Real) and low <= float(value) <= high):
+        what = "a whole number" if kind is int else "a number"
+        raise RecipeError(f"simclr: {name} must be {what} from {low} to {high}, but is {value!r}")

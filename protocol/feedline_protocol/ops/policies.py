@@ -1,0 +1,51 @@
+"""Ops that pick at random what is done to each image."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+import feedline_protocol.ops
+from feedline_protocol.ops.base import BaseOp, Form
+from feedline_protocol.spec import NonNegative, Probability
+
+Bins = Annotated[int, msgspec.Meta(ge=2, le=1000)]
+Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+
+
+class RandomApply(BaseOp, frozen=True, tag="random_apply"):
+    """With probability `p` run all of `ops`, and else none of them."""
+
+    ops: "tuple[feedline_protocol.ops.Op, ...]"
+    p: Probability = 0.5
+
+    def check(self) -> None:
+        if not self.ops:
+            self.refuse("ops", "must hold at least one op")
+        for op in self.ops:
+            if Form.PIXELS not in op.takes or op.form_after(Form.PIXELS) is not Form.PIXELS:
+                name = type(op).__name__
+                self.refuse("ops", f"must each turn pixels into pixels, which {name} does not")
+
+
+class RandAugment(BaseOp, frozen=True, tag="rand_augment"):
+    """`num_ops` of torchvision's 14 operations, each picked at random, at one `magnitude`."""
+
+    num_ops: Annotated[int, msgspec.Meta(ge=0, le=16)] = 2
+    magnitude: NonNegative = 9
+    num_magnitude_bins: Bins = 31
+    interpolation: Literal["nearest", "bilinear"] = "nearest"
+    fill: Level = 0
+
+    def check(self) -> None:
+        if self.magnitude >= self.num_magnitude_bins:
+            self.refuse(
+                "magnitude", f"must be below num_magnitude_bins ({self.num_magnitude_bins})"
+            )
+
+
+class TrivialAugmentWide(BaseOp, frozen=True, tag="trivial_augment_wide"):
+    """One of torchvision's 14 operations, picked at random, at a random magnitude."""
+
+    num_magnitude_bins: Bins = 31
+    interpolation: Literal["nearest", "bilinear"] = "nearest"
+    fill: Level = 0
