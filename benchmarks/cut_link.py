@@ -6,16 +6,13 @@ that are joined only to each other, and removes them. The exit status is 1 if a 
 
 import argparse
 import itertools
-import os
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack, closing
 from pathlib import Path
 
-from rig import Server, digests, write_photos
+from rig import digests, ip, run_on_two_hosts, write_photos
 
 from feedline import Loader, ServerUnavailableError, presets
 
@@ -24,11 +21,6 @@ CUT_SECONDS = (1, 8, 35)
 SERVER_PATIENCE = 5
 CLIENT_PATIENCE = 25
 BATCHES_BETWEEN_CUTS = 20
-SERVER_HOST, CLIENT_HOST = "192.0.2.1", "192.0.2.2"
-
-
-def ip(*arguments: str) -> None:
-    subprocess.run(["ip", *arguments], check=True)
 
 
 def train(address: str, server_space: str) -> int:
@@ -61,24 +53,9 @@ def main() -> int:
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     if inside := parser.parse_args().train:
         return train(*inside)
-    server_space, client_space = (f"feedline-{os.getpid()}-{side}" for side in ("server", "client"))
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        write_photos(folder / "photos", 200)
-        for space in (server_space, client_space):
-            ip("netns", "add", space)
-            stack.callback(ip, "netns", "delete", space)
-        peer = ("peer", "name", "wire", "netns", client_space)
-        ip("-n", server_space, "link", "add", "name", "wire", "type", "veth", *peer)
-        for space, host in ((server_space, SERVER_HOST), (client_space, CLIENT_HOST)):
-            ip("-n", space, "address", "add", f"{host}/30", "dev", "wire")
-            ip("-n", space, "link", "set", "wire", "up")
-        flags = ("--insecure", "--client-timeout", str(SERVER_PATIENCE))
-        enter = ("ip", "netns", "exec")
-        server = Server(folder, f"tcp://{SERVER_HOST}:5600", *flags, prefix=[*enter, server_space])
-        with closing(server):
-            client = [sys.executable, __file__, "--train", server.address, server_space]
-            return subprocess.run([*enter, client_space, *client], check=False).returncode
+    with tempfile.TemporaryDirectory() as folder:
+        write_photos(Path(folder) / "photos", 200)
+        return run_on_two_hosts(__file__, Path(folder), "--client-timeout", str(SERVER_PATIENCE))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,16 @@ import zmq
 
 from feedline_loader.engines.base import Engine
 from feedline_protocol import framing, messages
-from feedline_protocol.errors import LimitError, ProtocolError
+from feedline_protocol.errors import LimitError, ProtocolError, RecipeError
 from feedline_protocol.recipe import Recipe
 from feedline_server.catalog import Catalog, OpenRecipe
 from feedline_server.failures import failure
 from feedline_server.fetching import Fetching
 from feedline_server.handoff import SlotListener
+from feedline_server.heap import HeapKeeper
 from feedline_server.loop import Loop
 from feedline_server.options import ServerOptions
+from feedline_server.rates import Rate
 from feedline_server.scheduler import Scheduler
 from feedline_server.session import Session
 from feedline_server.sessions import Sessions
@@ -24,6 +27,7 @@ from feedline_server.sharing import Sharing
 from feedline_server.wire import Wire
 
 _SECONDS_BETWEEN_PROGRESS = 0.25
+_WITHDRAWALS = (messages.Cancel, messages.Close)
 
 
 class Service:
@@ -35,7 +39,11 @@ class Service:
         router: zmq.Socket[bytes],
         listener: SlotListener | None,
         loop: Loop,
+        named_recipes: Mapping[str, Recipe],
     ) -> None:
+        self.is_draining = False
+        self._named_recipes = named_recipes
+        self._rate = Rate()
         self._options = options
         self._engine = engine
         self._catalog = catalog
@@ -46,6 +54,7 @@ class Service:
         # One worker more than the engine can use, to read while the others compute.
         self._scheduler = Scheduler(engine.batches_in_flight(1) + 1)
         self._started = time.monotonic()
+        self._heap = HeapKeeper()
         self._sharing = Sharing(options.share_window)
         self._fetching = Fetching(self._sessions, self._scheduler, self._sharing, loop)
         self._openings = 0
@@ -55,11 +64,19 @@ class Service:
         self._sessions.expire()
         self._catalog.evict_idle()
         self._sharing.expire()
+        self._heap.tidy()
+        self._rate.note(self._fetching.samples_served)
+        for session in self._sessions:
+            session.rate.note(session.samples_served)
 
-    def stop(self) -> None:
+    @property
+    def open_requests(self) -> int:
+        return sum(session.open_requests for session in self._sessions)
+
+    def stop(self, patience: float) -> None:
         for session in self._sessions:
             self._sessions.close(session, "the server is stopping")
-        self._scheduler.stop(patience=10)
+        self._scheduler.stop(patience)
 
     def _receive(self) -> None:
         route, *frames = self._router.recv_multipart(copy=False)
@@ -83,7 +100,11 @@ class Service:
                 session.slots.release(request.release)
         match request:
             case messages.Status():
-                send(messages.StatusReply(request.id, self._status()))
+                send(messages.StatusReply(request.id, self.status()))
+            case messages.Lookup():
+                send(messages.Found(request.id, self._named(request.name).to_dict()))
+            case _ if self.is_draining and not (session and isinstance(request, _WITHDRAWALS)):
+                send(messages.Failure(request.id, messages.DRAINING, "The server is stopping."))
             case messages.Hello():
                 session = self._sessions.start(route, request.name, Wire.of(frame))
                 send(self._welcome(request.id, session))
@@ -99,6 +120,15 @@ class Service:
                 session.open_requests -= self._scheduler.cancel(session, request.id)
             case messages.Close():
                 self._sessions.close(session, "it said goodbye")
+
+    def _named(self, name: str) -> Recipe:
+        if name not in self._named_recipes:
+            raise RecipeError(
+                f"The server has no recipe named {name[:200]!r}; its --config names "
+                f"{', '.join(map(repr, self._named_recipes)) or 'none'}. For a path, make a Recipe "
+                "with, say, presets.imagenet_train(path, batch_size=64)."
+            )
+        return self._named_recipes[name]
 
     def _welcome(self, id: int, session: Session) -> messages.Welcome:
         return messages.Welcome(
@@ -178,12 +208,15 @@ class Service:
             if entry.users < 2:
                 self._sharing.stop_for(entry.number)
 
-    def _status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         return {
             "engine": self._engine.name,
+            "draining": self.is_draining,
+            "named_recipes": list(self._named_recipes),
             "threads": self._engine.threads,
             "uptime_seconds": time.monotonic() - self._started,
             "samples_served": self._fetching.samples_served,
+            "samples_per_second": self._rate.per_second(self._fetching.samples_served),
             "bad_samples": self._fetching.bad_samples,
             "batches_shared": self._sharing.batches_shared,
             "cache": {
@@ -197,6 +230,7 @@ class Service:
                 {
                     "name": session.name,
                     "samples_served": session.samples_served,
+                    "samples_per_second": session.rate.per_second(session.samples_served),
                     "bad_samples": session.bad_samples,
                     "open_requests": session.open_requests,
                     "transport": "shared memory" if session.slots else "frames",

@@ -47,6 +47,12 @@ def bench(
     server_option: Annotated[
         Many, _flag(_SERVER, "Any flag of `feedline serve`; repeatable.", "NAME=VALUE")
     ] = None,
+    tune: Annotated[
+        bool,
+        Option(
+            "--tune", help="Find the best --threads and --hw-decoder-load.", rich_help_panel=_SERVER
+        ),
+    ] = False,
     timeout: Annotated[float, _flag(_SERVER, "How long to wait for it.", "SECONDS")] = 10,
     rounds: Annotated[int, _flag(_TIMING, "Timed turns for each loader.", "N", min=1)] = 11,
     seconds: Annotated[
@@ -58,7 +64,7 @@ def bench(
 ) -> None:
     """Measure images a second, batch latency and CPU an image, alone or beside other loaders."""
     from feedline_loader.cores import available_cores
-    from feedline_server.cli.bench import arguments, chart, synthetic
+    from feedline_server.cli.bench import arguments, chart, synthetic, tuning
     from feedline_server.cli.bench import compare as comparing
     from feedline_server.cli.bench.lane import BenchError
     from feedline_server.cli.bench.peers import check_peers, make_peer
@@ -72,7 +78,7 @@ def bench(
         raise BenchError("--seconds and --batches both set a round's length. Give one of them.")
     length = Length(batches=batches) if seconds is None else Length(seconds)
     choice = arguments.server_choice(
-        server, server_option or (), timeout, sets_threads=bool(threads), device=device,
+        server, server_option or (), timeout, sets_threads=bool(threads or tune), device=device,
         engine=engine,
     )  # fmt: skip
     thread_counts: list[int | None] = [*arguments.counts("--threads", threads)]
@@ -97,10 +103,16 @@ def bench(
                 arguments.counts("--clients", clients) or [1],
             )
         ]
+        if tune and (peers or threads or len(settings) > 1):
+            raise BenchError("--tune sweeps by itself. Leave out --compare, --threads and lists.")
+        run = partial(comparing.compare, chosen, peers, server=choice, rounds=rounds, length=length)
         if is_synthetic and source is not None:
             synthetic.write_photos(Path(source))
         try:
-            results = comparing.compare(chosen, peers, settings, choice, rounds, length)
+            if tune:
+                results, best_flags = tuning.tune(run, settings[0], available_cores())
+            else:
+                results, best_flags = run(settings), None
         except (AccessError, SourceError):
             if not is_synthetic:
                 raise
@@ -117,6 +129,7 @@ def bench(
         cores=available_cores(),
         rounds=rounds,
         results=results,
+        best_flags=best_flags,
     )
     if as_json:
         print(json.dumps(dataclasses.asdict(report), indent=2))

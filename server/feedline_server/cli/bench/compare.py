@@ -52,6 +52,8 @@ def _enter(
 ) -> list[Lane]:
     if setting.threads is not None:
         server = replace(server, options={**server.options, "threads": setting.threads})
+    if (load := setting.hw_decoder_load) is not None:
+        server = replace(server, options={**server.options, "hw_decoder_load": load})
     recipe = recipe.replace(batch_size=setting.batch_size)
     ours = contest.enter("feedline", partial(Served, recipe, server, setting.clients))
     if work is None:

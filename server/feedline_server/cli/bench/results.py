@@ -13,6 +13,7 @@ class Setting:
     batch_size: int
     threads: int | None = None
     clients: int = 1
+    hw_decoder_load: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Result:
     cpu_ms_per_image: float
     feedline_ratio: Spread | None
     """Feedline's rate over this loader's, round by round."""
+    hw_decoder_load: float | None = None
+    stage_ms_per_batch: dict[str, float] | None = None
+    bottleneck: str | None = None
+    verdict: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Report:
     rounds: int
     results: list[Result]
     version: int = 1
+    best_flags: str | None = None
 
 
 def result_of(lane: Lane, setting: Setting, feedline: Lane | None = None) -> Result:
@@ -81,4 +87,8 @@ def result_of(lane: Lane, setting: Setting, feedline: Lane | None = None) -> Res
         batches_timed=len(waits),
         cpu_ms_per_image=1000 * float(np.median([r.cpu_seconds_an_image for r in lane.rounds])),
         feedline_ratio=ratio,
+        hw_decoder_load=setting.hw_decoder_load,
+        stage_ms_per_batch=facts.get("stage_ms_per_batch"),
+        bottleneck=facts.get("bottleneck"),
+        verdict=facts.get("verdict"),
     )

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import zmq
-
 from feedline import Loader, Recipe
-from feedline_protocol import framing, messages
-from feedline_protocol.errors import ServerUnavailableError
+from feedline._transport.asking import status_of
+from feedline._transport.target import Target
+from feedline._verdict import verdict
 from feedline_server.cli.bench.contestant import Contestant
 
 _LOOK_SECONDS = 0.02
+_STAGES = ("storage", "plan", "engine", "decode", "transform", "network", "client")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Served(Contestant):
 
     def __init__(self, recipe: Recipe, server: ServerChoice, clients: int = 1) -> None:
         self._server = server
+        self._key = Target.of(server.address, None, server.timeout, False, None).key
         self._field = recipe.fields[0].name
         # Full batches for ever, as the other contestants give.
         recipe = recipe.replace(last_batch="wrap")
@@ -61,7 +62,15 @@ class Served(Contestant):
 
     def facts(self) -> dict[str, Any]:
         stats = self._loaders[0].stats()
+        # The pauses between rounds are no trainer's work.
+        bottleneck, sentence = verdict(stats["seconds"] | {"trainer": 0})
+        stages = [stage for stage in _STAGES if stage in stats["seconds"]]
         return {
+            "stage_ms_per_batch": {
+                s: 1000 * stats["seconds"][s] / stats["batches"] for s in stages
+            },
+            "bottleneck": bottleneck,
+            "verdict": sentence,
             "engine": stats["engine"],
             "transport": stats["transport"],
             "threads": self._status()["threads"],
@@ -88,15 +97,4 @@ class Served(Contestant):
         self._opened.close()
 
     def _status(self) -> dict[str, Any]:
-        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-        with context.socket(zmq.DEALER) as line:
-            line.linger, line.ipv6 = 0, "[" in self._address
-            line.connect(self._address)
-            line.send_multipart(framing.encode(messages.Status(1)))
-            if line.poll(int(1000 * self._server.timeout)):
-                reply = framing.decode_reply(line.recv_multipart())
-                if isinstance(reply, messages.StatusReply):
-                    return reply.status
-        raise ServerUnavailableError(
-            f"The server at {self._address} did not give its status. Check that it is running."
-        )
+        return status_of(self._address, self._key, self._server.timeout)

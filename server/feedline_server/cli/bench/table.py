@@ -7,19 +7,34 @@ from rich.table import Table
 
 from feedline_server.cli.bench.results import Report, Result, Spread
 
-_SWEPT = {"batch_size": "batch", "threads": "threads", "clients": "clients"}
+_SWEPT = {
+    "batch_size": "batch",
+    "threads": "threads",
+    "clients": "clients",
+    "hw_decoder_load": "hw load",
+}
 _WIDER_THAN_ANY_TABLE = 200
 
 
 def print_report(report: Report) -> None:
     print(heading(report))
     print_results(report.results)
+    ours = [result for result in report.results if result.stage_ms_per_batch]
+    best = max(ours, key=lambda result: result.images_per_second.median)
+    stages = (f"{stage} {ms:.1f}" for stage, ms in (best.stage_ms_per_batch or {}).items())
+    print(f"\nms a batch, overlapping: {', '.join(stages)}\n{best.verdict}")
+    if report.best_flags:
+        print(f"Best here: feedline serve {report.best_flags}")
 
 
 def heading(report: Report) -> str:
     first, varied = report.results[0], swept(report.results)
     data = "synthetic JPEGs" if report.synthetic else f"samples of {report.source!r}"
-    fixed = [f"{title} {getattr(first, key)}" for key, title in _SWEPT.items() if key not in varied]
+    fixed = [
+        f"{title} {getattr(first, key)}"
+        for key, title in _SWEPT.items()
+        if key not in varied and getattr(first, key) is not None
+    ]
     return (
         f"{report.recipe} on {first.samples:,} {data}\n"
         f"{', '.join([*fixed, f'cores {report.cores}'])}; medians of {report.rounds} rounds"

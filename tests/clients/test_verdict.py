@@ -1,0 +1,64 @@
+"""Each stage is made the bottleneck by a wide margin, and the verdict must name it."""
+
+import subprocess
+import time
+
+import pytest
+
+from feedline import Field, Loader, Recipe, ops, presets, sources
+from support.batches import fingerprints
+from support.images import picture
+from support.relay import Relay
+from support.servers import Server
+from support.shared import REPOSITORY
+
+
+def bottleneck(loader, pause=0.0):
+    with loader:
+        for _ in loader:
+            time.sleep(pause)
+    return loader.stats()["bottleneck"], loader.stats()["verdict"]
+
+
+@pytest.fixture
+def light(photos):
+    return presets.imagenet_train(photos, batch_size=6, size=8)
+
+
+def test_the_trainer(light, server):
+    loader = Loader(light.replace(batch_size=24), server, repeat=4)
+    assert loader.stats()["bottleneck"] is None
+    assert bottleneck(loader, pause=1.0)[0] == "trainer"
+
+
+def test_decoding(tmp_path, server):
+    picture(0, 1500, 1500).save(tmp_path / "a.jpg", progressive=True, quality=95)
+    recipe = presets.imagenet_train(sources.Items([tmp_path / "a.jpg"] * 8), batch_size=4, size=8)
+    stage, advice = bottleneck(Loader(recipe, server))
+    assert (stage, "--cache" in advice) == ("decode", True)
+
+
+def test_the_ops(photos, server):
+    steps = [ops.Decode(), *[ops.Resize((side, side), "bicubic") for side in (1500, 1400, 8)]]
+    recipe = Recipe(sources.Folder(photos), [Field("image", steps)], 6)
+    assert bottleneck(Loader(recipe, server))[0] == "transform"
+
+
+def test_the_network(light, server):
+    with Relay(server, seconds=0.3) as slow:
+        assert bottleneck(Loader(light, slow.address))[0] == "network"
+
+
+def test_work_in_the_client(light, server):
+    loader = Loader(light, server, transform=lambda batch: time.sleep(0.3))
+    assert bottleneck(loader)[0] == "client"
+
+
+def test_storage_which_is_then_read_on_many_threads_to_the_same_batches(light, server, tmp_path):
+    library, source = tmp_path / "slow.so", REPOSITORY / "benchmarks" / "slow_open.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    with Server("/", prefix=["env", f"LD_PRELOAD={library}", "SLOW_OPEN_MS=60"]) as slow:
+        loader = Loader(light, slow.address, repeat=3)
+        assert fingerprints(loader) == fingerprints(Loader(light, server, repeat=3))
+        assert loader.stats()["bottleneck"] == "storage"
+        assert "feedline pack" in loader.stats()["verdict"]
