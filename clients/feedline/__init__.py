@@ -3,6 +3,7 @@
 from feedline import ops, presets, sources
 from feedline._batch import Batch
 from feedline._loader import Loader
+from feedline._named import named_recipe
 from feedline_protocol.errors import (
     AccessError,
     BatchError,
@@ -40,6 +41,7 @@ __all__ = [
     "ServerUnavailableError",
     "SourceError",
     "StateError",
+    "named_recipe",
     "ops",
     "presets",
     "sources",

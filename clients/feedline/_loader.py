@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline._feed import Feed
 from feedline._legend import Legend
+from feedline._named import named_recipe
 from feedline._order import Order
 from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
@@ -37,6 +38,7 @@ class Loader:
     """Batches of NumPy arrays. Every `for` over it is one whole, new epoch.
 
     Args:
+        recipe: A Recipe, or the name of one in the server's configuration file.
         server: An address or a list of them. By default FEEDLINE_SERVER, or else a private server.
         rank, world_size: By default found at first use, from the framework or the launcher.
         start_epoch: The first epoch.
@@ -64,7 +66,7 @@ class Loader:
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: Recipe | str,
         server: str | Sequence[str] | None = None,
         *,
         rank: int | None = None,
@@ -84,6 +86,8 @@ class Loader:
         compact: bool | None = None,
         keep_shapes: bool = False,
     ) -> None:
+        if isinstance(recipe, str):
+            recipe = named_recipe(recipe, server, key=key, timeout=timeout)
         if not isinstance(recipe, Recipe):
             raise RecipeError(
                 f"A Loader takes a Recipe, but got a {type(recipe).__name__}. "

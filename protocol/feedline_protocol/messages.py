@@ -11,6 +11,8 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 NO_LABEL = -(2**63)
 SESSION_LOST = "SessionLost"
 """The kind of a Failure that means: greet the server again."""
+DRAINING = "Draining"
+"""The kind of a Failure that means: this server is stopping, so ask another or its successor."""
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="type"):
@@ -53,6 +55,12 @@ class Close(Message, frozen=True, tag="close"):
 
 class Status(Message, frozen=True, tag="status"):
     """Needs no session."""
+
+
+class Lookup(Message, frozen=True, tag="lookup"):
+    """Asks for a recipe by the name that the server's configuration gives it. Needs no session."""
+
+    name: str
 
 
 class Welcome(Message, frozen=True, tag="welcome"):
@@ -162,11 +170,15 @@ class StatusReply(Message, frozen=True, tag="status_reply"):
     status: dict[str, Any]
 
 
+class Found(Message, frozen=True, tag="found"):
+    recipe: dict[str, Any]
+
+
 class Failure(Message, frozen=True, tag="failure"):
     kind: str
-    """The name of a class in `errors`, or SESSION_LOST."""
+    """The name of a class in `errors`, SESSION_LOST or DRAINING."""
     message: str
 
 
-Request = Hello | Open | Fetch | Ping | Cancel | Close | Status
-Reply = Welcome | Opened | Progress | Pong | BatchReply | StatusReply | Failure
+Request = Hello | Open | Fetch | Ping | Cancel | Close | Status | Lookup
+Reply = Welcome | Opened | Progress | Pong | BatchReply | StatusReply | Found | Failure

@@ -4,6 +4,7 @@ import fcntl
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ class Endpoint:
         self._context = zmq.Context()
         self.socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
         self.addresses: list[str] = []
+        self.flush_until = 0.0
+        """Until when, on the monotonic clock, `close` may wait for answers to be sent."""
         self._ipc_paths: list[Path] = []
         self.socket.linger = 0
         self.socket.backlog = options.max_clients
@@ -45,7 +48,7 @@ class Endpoint:
     def close(self) -> None:
         for path in self._ipc_paths:
             path.unlink(missing_ok=True)
-        self._context.destroy(linger=0)
+        self._context.destroy(linger=max(0, int(1000 * (self.flush_until - time.monotonic()))))
 
     def _demand_keys(self, keyring: Keyring, loop: Loop) -> None:
         self.socket.curve_secretkey = keyring.server_key().secret.encode()

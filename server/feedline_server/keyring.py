@@ -35,6 +35,11 @@ class Keyring:
                 f"`feedline keygen {self.folder}` makes it."
             ) from None
 
+    def own_client_key(self) -> ClientKey:
+        """The server's pair as a client's, so that a health check needs no key of its own."""
+        own = self.server_key()
+        return ClientKey(public=own.public, secret=own.secret, server_public=own.public)
+
     def allows(self, public: bytes) -> bool:
         """Read anew each time, so that adding or removing a client needs no restart."""
         offered = z85.encode(public).decode()
@@ -75,12 +80,15 @@ class Doorkeeper:
 
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], keyring: Keyring) -> None:
         self._keyring = keyring
+        self._own_key: bytes = z85.decode(keyring.server_key().public.encode())
         self.socket: zmq.Socket[bytes] = context.socket(zmq.REP)
         self.socket.bind("inproc://zeromq.zap.01")
 
     def answer(self) -> None:
         version, id, _, address, _, mechanism, *credentials = self.socket.recv_multipart()
-        is_allowed = mechanism == b"CURVE" and self._keyring.allows(credentials[0])
+        is_allowed = mechanism == b"CURVE" and (
+            credentials[0] == self._own_key or self._keyring.allows(credentials[0])
+        )
         if not is_allowed:
             log.warning("Refused an unknown key from %s", address.decode(errors="replace"))
         self.socket.send_multipart([version, id, b"200" if is_allowed else b"400", b"", b"", b""])

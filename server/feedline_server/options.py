@@ -25,6 +25,13 @@ class ByteSize(int):
         return cls(float(match[1]) * 1024 ** _UNITS[match[2] or ""])
 
 
+def host_and_port(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[(.+)\]:|([\w.-]+):)?(\d{1,5})", text, re.ASCII)
+    if match is None or int(match[3]) > 65535:
+        raise ValueError(f"{text!r} is no address for metrics; write 9600 or 0.0.0.0:9600")
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
+
+
 def _about(description: str, **constraints: Any) -> Meta:
     return Meta(description=description, **constraints)
 
@@ -73,6 +80,15 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     client_timeout: Annotated[
         float, _about("Seconds of silence after which a client's memory is freed.", gt=0)
     ] = 60.0
+    drain_timeout: Annotated[
+        float, _about("Seconds that a stop may take to answer the open requests.", ge=0, le=86400)
+    ] = 8.0
+    metrics: Annotated[
+        str, _about("[HOST:]PORT for /metrics and /healthz. The host is 127.0.0.1 by default.")
+    ] = ""
+    log_format: Annotated[
+        Literal["text", "json"], _about("Log as text, or as one JSON object a line.")
+    ] = "text"
     max_message_bytes: Annotated[ByteSize, _about("The largest request.")] = ByteSize.parse("256MB")
     max_pixels: Annotated[int, _about("The most pixels in one image.", ge=1)] = 250_000_000
     max_record_bytes: Annotated[ByteSize, _about("The largest file or record.")] = ByteSize.parse(
@@ -85,6 +101,12 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_clients: Annotated[int, _about("The most clients at once.", ge=1)] = 1024
     max_recipes: Annotated[int, _about("The most recipes open at once.", ge=1)] = 256
 
+    def __post_init__(self) -> None:
+        if not self.bind:
+            raise ValueError("bind needs at least one address")
+        if self.metrics:
+            host_and_port(self.metrics)
+
     @property
     def permissions(self) -> int:
         return int(self.socket_mode, 8)
@@ -95,6 +117,8 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             name: [value] if name in ("root", "bind") and isinstance(value, str) else value
             for name, value in values.items()
         }
+        if type(port := listed.get("metrics")) is int:
+            listed["metrics"] = str(port)
         try:
             return msgspec.convert(
                 listed, cls, strict=False, dec_hook=lambda _, value: ByteSize.parse(value)

@@ -10,12 +10,12 @@ import shutil
 from typing import NoReturn
 
 from feedline_protocol.errors import FeedlineError, MissingExtraError
+from feedline_server.logs import start_logging
 from feedline_server.options import ServerOptions
 
 
 def main(settings_json: str) -> NoReturn:
     settings = json.loads(settings_json)
-    logging.basicConfig(level=logging.ERROR, format="feedline server: %(message)s")
     # The parent stops reading after one line, so libraries must not print there.
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -38,11 +38,15 @@ def main(settings_json: str) -> NoReturn:
             raise MissingExtraError.for_feature(feature, "server") from None
         defaults = {
             "root": "/",
+            # Its only clients have gone by the time that it is stopped.
+            "drain_timeout": 0,
             "device": f"auto:{settings['local_rank']}",
             "threads": max(1, available_cores() // settings["ranks_sharing_cores"]),
         }
         options = {**defaults, **settings["options"], "bind": settings["address"]}
-        serve(ServerOptions.from_mapping(options), lambda _: tell(None), orphaned)
+        checked = ServerOptions.from_mapping(options)
+        start_logging(checked.log_format, logging.ERROR, "feedline server: %(message)s")
+        serve(checked, lambda _: tell(None), orphaned)
     except FeedlineError as error:
         tell(error)
     finally:

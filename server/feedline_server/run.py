@@ -5,9 +5,8 @@ import os
 import resource
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -20,27 +19,31 @@ from feedline_loader.roots import Roots
 from feedline_loader.sources.base import SourceContext
 from feedline_protocol.errors import ServerError
 from feedline_protocol.keyed import key_of
+from feedline_protocol.recipe import Recipe
 from feedline_server.catalog import Catalog
 from feedline_server.endpoint import Endpoint
 from feedline_server.handoff import SlotListener
 from feedline_server.loop import Loop
-from feedline_server.options import ServerOptions
+from feedline_server.metrics import Monitor
+from feedline_server.options import ServerOptions, host_and_port
 from feedline_server.service import Service
 
 log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.2
+_LAST_SECONDS = 0.5
 
 
 def serve(
     options: ServerOptions,
     on_ready: Callable[[list[str]], None],
     should_stop: Callable[[], bool] = lambda: False,
+    named_recipes: Mapping[str, Recipe] | None = None,
 ) -> None:
-    """Until SIGINT, SIGTERM or `should_stop`. Call it on the main thread."""
-    stopping = threading.Event()
+    """Until SIGINT, SIGTERM or `should_stop`, and then drain. Call it on the main thread."""
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda number, _: signals.append(number))
     # Each client costs two sockets and a descriptor for each of its slots.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -61,21 +64,47 @@ def serve(
     if options.cache and engine.cache is None:
         log.warning("--cache is not used: it belongs to the tuned CPU path")
     with ExitStack() as stack:
+        monitor = None
+        if options.metrics:
+            monitor = stack.enter_context(closing(Monitor(*host_and_port(options.metrics))))
+            log.info("Metrics at %s/metrics", monitor.url)
         loop = stack.enter_context(closing(Loop()))
         endpoint = stack.enter_context(closing(Endpoint(options, loop)))
         listener = None
         if options.shared_memory:
             listener = stack.enter_context(closing(_slot_listener(options, endpoint)))
         catalog = Catalog(context, engine, options.max_recipes)
-        service = Service(options, engine, catalog, endpoint.socket, listener, loop)
-        stack.callback(service.stop)
+        service = Service(
+            options, engine, catalog, endpoint.socket, listener, loop, named_recipes or {}
+        )
+        deadline = 0.0
+        # Time for the workers to leave DALI, even when none is left to drain in.
+        stack.callback(lambda: service.stop(max(_LAST_SECONDS, deadline - time.monotonic())))
+        _tick(loop, service, monitor, 0)
         on_ready(endpoint.addresses)
-        while not (stopping.is_set() or should_stop()):
-            next_tick = time.monotonic() + _TICK_SECONDS
-            while (left := next_tick - time.monotonic()) > 0.001:
-                loop.run_once(left)
-            service.tidy()
+        while not (signals or should_stop()):
+            _tick(loop, service, monitor, _TICK_SECONDS)
+        deadline = time.monotonic() + options.drain_timeout
+        service.is_draining = True
+        log.info("Draining %d open requests", service.open_requests)
+        while service.open_requests and time.monotonic() < deadline:
+            _tick(loop, service, monitor, _TICK_SECONDS)
+            if len(signals) > 1:
+                deadline = 0.0
+        if service.open_requests:
+            log.warning("Leaving %d requests unanswered", service.open_requests)
+        _tick(loop, service, monitor, 0)
+        endpoint.flush_until = deadline
     log.info("Stopped")
+
+
+def _tick(loop: Loop, service: Service, monitor: Monitor | None, seconds: float) -> None:
+    if monitor is not None:
+        monitor.report(service.status())
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0.001:
+        loop.run_once(left)
+    service.tidy()
 
 
 def source_context(options: ServerOptions) -> SourceContext:

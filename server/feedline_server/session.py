@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from feedline_server.catalog import OpenRecipe
+from feedline_server.rates import Rate
 from feedline_server.slots import SlotPool
 from feedline_server.wire import Wire
 
@@ -27,3 +28,4 @@ class Session:
     warned_of_shortage: bool = False
     samples_served: int = 0
     bad_samples: int = 0
+    rate: Rate = field(default_factory=Rate)

@@ -82,7 +82,12 @@ class Link:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_alive and self.opened is not None and self.refusal is None
+        return (
+            self.is_alive
+            and self.opened is not None
+            and self.refusal is None
+            and not self._is_draining
+        )
 
     @property
     def has_room(self) -> bool:
@@ -174,6 +179,11 @@ class Link:
             case messages.Failure(kind=messages.SESSION_LOST):
                 if self.refusal is None or self._is_opening:
                     self._greet()
+            case messages.Failure(kind=messages.DRAINING):
+                # It still answers what it had taken on. Its successor will ask for a new hello.
+                self._is_draining = True
+                if job := self.jobs.pop(reply.id, None):
+                    self._owner.on_abandoned([job])
             case messages.Failure(kind="LimitError") if "--max-open-requests" in reply.message:
                 # Only cancelled batches can have filled it, and they will soon be done.
                 self._is_full = True
@@ -220,7 +230,7 @@ class Link:
     def _greet(self) -> None:
         self._abandon_jobs()
         self._drop_slots()
-        self.opened, self._is_opening = None, False
+        self.opened, self._is_opening, self._is_draining = None, False, False
         self._since_ping = self._since_refusal = 0.0
         self._hello_id = next(self._ids)
         self._welcome = messages.Welcome(0, max_message_bytes=1024, max_open_requests=1)

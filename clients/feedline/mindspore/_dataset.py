@@ -14,7 +14,7 @@ from feedline_protocol.recipe import Recipe
 
 
 def dataset(
-    recipe: Recipe,
+    recipe: Recipe | str,
     server: str | Sequence[str] | None = None,
     *,
     column_names: Sequence[str] | None = None,

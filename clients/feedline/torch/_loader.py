@@ -23,7 +23,7 @@ class Loader(feedline.Loader):
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: Recipe | str,
         server: str | Sequence[str] | None = None,
         *,
         device: torch.device | str | int | None = None,

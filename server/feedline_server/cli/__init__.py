@@ -9,6 +9,7 @@ from feedline_server.cli.keygen import keygen
 from feedline_server.cli.pack import pack
 from feedline_server.cli.peek import peek
 from feedline_server.cli.serve import serve
+from feedline_server.cli.status import status
 
 app = typer.Typer(
     help="A loader service for image training.",
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 app.command()(serve)
+app.command()(status)
 app.command()(peek)
 app.command()(check)
 app.command()(pack)

@@ -4,21 +4,41 @@ import inspect
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 import typer
 
+from feedline_protocol.errors import FeedlineError
+from feedline_server.cli.config import misspelt_variables, read_settings
+from feedline_server.logs import start_logging
 from feedline_server.options import ByteSize, ServerOptions
 
+log = logging.getLogger("feedline")
 
-def serve(**flags: Any) -> None:
-    """Serve batches until Ctrl-C or SIGTERM."""
+
+def serve(config: Path | None, **flags: Any) -> None:
+    """Serve batches until Ctrl-C or SIGTERM.
+
+    Each option can also be a variable, such as FEEDLINE_CACHE_DIR, or a key in the --config file.
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = read_settings(given, os.environ, config)
+    log_format = settings.options.log_format
+    start_logging(log_format, logging.INFO, "%(asctime)s %(levelname)s %(message)s")
+    for name, meant in misspelt_variables(os.environ).items():
+        log.warning("%s is no setting, and is ignored. Was %s meant?", name, meant)
+
     from feedline_server import run
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    options = ServerOptions.from_mapping({k: v for k, v in flags.items() if v is not None})
-    run.serve(options, _announce)
+    try:
+        run.serve(settings.options, _announce, named_recipes=settings.recipes)
+    except FeedlineError as error:
+        if log_format == "text":
+            raise
+        log.error("%s", error)
+        raise typer.Exit(2) from None
     # A thread stuck on dead storage must not keep the process alive.
     sys.stderr.flush()
     os._exit(0)
@@ -36,8 +56,9 @@ def _flag(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
         kind, default, metavar = list[str], " ".join(default), "TEXT"
     elif kind is ByteSize:
         kind, default, metavar = str, default and f"{default / 2**30:g}GB", "SIZE"
+    name = option.name.replace("_", "-")
     flag = typer.Option(
-        f"--{option.name.replace('_', '-')}",
+        f"--{name}/--no-{name}" if kind is bool else f"--{name}",
         help=meta.description,
         metavar=metavar,
         show_default=str(default) if default else False,
@@ -48,6 +69,14 @@ def _flag(option: msgspec.structs.FieldInfo) -> inspect.Parameter:
     )
 
 
-_flags = [_flag(option) for option in msgspec.structs.fields(ServerOptions)]
+_config = inspect.Parameter(
+    "config",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=None,
+    annotation=Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of options and named recipes.")
+    ],
+)
+_flags = [_config, *map(_flag, msgspec.structs.fields(ServerOptions))]
 serve.__signature__ = inspect.Signature(_flags)  # type: ignore[attr-defined]
 serve.__annotations__ = {flag.name: flag.annotation for flag in _flags}
