@@ -7,7 +7,7 @@ import numpy as np
 from feedline_loader.compact import as_uint8
 from feedline_loader.draws import Draws
 from feedline_loader.engines.base import Engine, EngineFailure, Runner
-from feedline_loader.engines.steps import Allocate, ImageJob, Output, Resample
+from feedline_loader.engines.steps import Allocate, ImageJob, Output, all_resamples
 from feedline_loader.failures import BadRows
 from feedline_loader.images.prepare import transcode
 from feedline_loader.limits import DataLimits
@@ -67,7 +67,7 @@ class Assembler:
             rows = self._reader.read(ids)
         if rows.errors:
             raise BadRows(rows.errors)
-        batch = Workspace(rows.columns, self._limits)
+        batch = Workspace(rows.columns, self._limits, self._source.num_classes)
         with watch.timing("plan"):
             jobs = [
                 (self._plan(column, loader, programs, batch, draws, compact), runner)
@@ -115,7 +115,7 @@ class Assembler:
         size += rows * sum(op.op.bytes_made() for each in self.programs for op in each.value_ops)
         self._limits.check_batch(rows, size)
         for view in (view for job in jobs for view in job.views.values()):
-            sizes = [view.size, *(step.size for step in view.steps if isinstance(step, Resample))]
+            sizes = [view.size, *(step.size for step in all_resamples(view.steps))]
             self._limits.check_pixels(max(int(each.prod(axis=1).max()) for each in sizes))
 
     def _run(

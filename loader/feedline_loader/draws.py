@@ -30,6 +30,11 @@ class Draws:
         seed, epochs, positions, outer = self._origin
         return Draws(seed, epochs, positions, *outer, *scope)
 
+    def of_row(self, row: int) -> "Draws":
+        """One row's stream alone, from its start."""
+        seed, epochs, positions, scope = self._origin
+        return Draws(seed, epochs[row : row + 1], positions[row : row + 1], *scope)
+
     def table(self, count: int) -> Floats:
         """`count` values a row, uniform in [0, 1)."""
         if self._keys is None:

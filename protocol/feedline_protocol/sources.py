@@ -34,6 +34,15 @@ class Folder(BaseSource, frozen=True, tag="folder"):
     """One folder a class, in torchvision's order. Columns: `image`, `label`, `path`."""
 
     path: Name
+    masks: Name | None = None
+    """A folder of the same layout, whose files of the same stems are the column `mask`."""
+    mask_suffix: str = ""
+    """What a mask's stem has at its end besides, such as "_mask"."""
+
+    def check(self) -> None:
+        super().check()
+        if "\0" in self.mask_suffix or "/" in self.mask_suffix:
+            self.refuse("mask_suffix", "must be part of a file's name")
 
 
 class ListFile(BaseSource, frozen=True, tag="list"):
@@ -58,6 +67,8 @@ class ListFile(BaseSource, frozen=True, tag="list"):
     label_type: Literal["int", "float", "name"] | None = None
     label_separator: Name | None = None
     """What stands between several labels in one column."""
+    mask_column: int | str | None = None
+    """The name or position of the paths whose files are the column `mask`."""
 
     def check(self) -> None:
         super().check()
@@ -75,13 +86,18 @@ class Items(BaseSource, frozen=True, tag="items"):
     paths: tuple[Name, ...]
     labels: tuple[int | float | str | tuple[int | float, ...], ...] | None = None
     root: str | None = None
+    masks: tuple[Name, ...] | None = None
+    """A path for each image. Their files are the column `mask`."""
 
     def check(self) -> None:
         super().check()
         if not self.paths:
             self.refuse("paths", "must hold at least one path")
-        if any("\0" in path for path in self.paths):
-            self.refuse("paths", "must not hold a NUL character")
+        for parameter in ("paths", "masks"):
+            if any("\0" in path for path in getattr(self, parameter) or ()):
+                self.refuse(parameter, "must not hold a NUL character")
+        if self.masks is not None and len(self.masks) != len(self.paths):
+            self.refuse("masks", f"must hold one mask for each of the {len(self.paths)} paths")
         if self.labels is not None and len(self.labels) != len(self.paths):
             self.refuse("labels", f"must hold one label for each of the {len(self.paths)} paths")
 

@@ -13,9 +13,11 @@ from feedline.presets._parts import (
     recipe,
     to_tensor,
 )
+from feedline.presets._regularizers import Augment, augmenting, classified
 from feedline_protocol import ops
 from feedline_protocol.errors import FeedlineWarning
 from feedline_protocol.ops.base import Interpolation, Size, height_width
+from feedline_protocol.ops.values import DType
 from feedline_protocol.recipe import Field, Recipe
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -38,16 +40,38 @@ def imagenet_train(
     exif: bool = True,
     reduced_decode: bool = False,
     label_offset: int = 0,
+    label_dtype: DType | None = None,
+    augment: Augment | None = None,
+    erase: float = 0.0,
+    mixup: float = 0.0,
+    cutmix: float = 0.0,
+    label_smoothing: float = 0.0,
+    num_classes: int | None = None,
     **options: Any,
 ) -> Recipe:
-    """Random resized crop, flip and normalize; shuffled, with the last short batch dropped."""
+    """Random resized crop, flip and normalize; shuffled, with the last short batch dropped.
+
+    `erase` is the probability of random erasing. `mixup` and `cutmix` are alphas, and with both
+    each batch gets one or the other. They and `label_smoothing` make `label` one float32 weight
+    for each of `num_classes`, which by default is the source's.
+    """
     image = (
         ops.Decode(exif=exif, reduced=reduced_decode),
         ops.RandomResizedCrop(size, scale, ratio, interpolation),
         ops.RandomHorizontalFlip(),
+        *augmenting(augment, interpolation),
         *to_tensor(mean, std, dtype, layout),
     )
-    fields = [Field("image", image), label_field(label_offset)]
+    fields = classified(
+        image,
+        erase=erase,
+        mixup=mixup,
+        cutmix=cutmix,
+        label_smoothing=label_smoothing,
+        num_classes=num_classes,
+        label_dtype=label_dtype,
+        label_offset=label_offset,
+    )
     return recipe(source, fields, batch_size=batch_size, seed=seed, **(TRAINING | options))
 
 
@@ -65,6 +89,7 @@ def imagenet_eval(
     exif: bool = True,
     reduced_decode: bool = False,
     label_offset: int = 0,
+    label_dtype: DType | None = None,
     **options: Any,
 ) -> Recipe:
     """Resize the shorter side, crop the centre and normalize; in order, every sample once."""
@@ -82,5 +107,5 @@ def imagenet_eval(
         crop,
         *to_tensor(mean, std, dtype, layout),
     )
-    fields = [Field("image", image), label_field(label_offset)]
+    fields = [Field("image", image), label_field(label_offset, label_dtype)]
     return recipe(source, fields, batch_size=batch_size, **options)

@@ -44,7 +44,7 @@ def label_field(offset: int = 0, dtype: DType | None = None) -> Field:
 
 
 def recipe(source: SourceLike, fields: Sequence[Field], /, **options: Any) -> Recipe:
-    return Recipe(as_source(source), tuple(fields)).replace(**options)
+    return Recipe(as_source(source), tuple(fields), options.get("batch_size")).replace(**options)
 
 
 TRAINING: dict[str, Any] = {"shuffle": True, "last_batch": "drop", "on_error": "replace"}

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from nvidia.dali import fn, types
 
-from feedline_loader.draws import Floats
+from feedline_loader.draws import Draws, Floats
+from feedline_loader.ops.registry import image_op
 from feedline_loader.plan import ImagePlan, Move
+from feedline_protocol import ops
 from feedline_protocol.keyed import Ids
+from feedline_protocol.ops.affine import angle_range
 
 _FILTERS = {"nearest": types.INTERP_NN, "bilinear": types.INTERP_LINEAR}
 
@@ -70,3 +73,34 @@ def affine_matrices(
 def inverted(matrices: Floats) -> Floats:
     linear = np.linalg.inv(matrices[:, :, :2])
     return np.concatenate([linear, -linear @ matrices[:, :, 2:]], axis=2)
+
+
+@image_op(ops.RandomRotation)
+def random_rotation(op: ops.RandomRotation, plan: ImagePlan, draws: Draws) -> None:
+    matrices = affine_matrices(plan.size, angle=-draws.uniform(*angle_range(op.degrees)))
+    size = plan.size
+    if op.expand:
+        # Rounded, so that a quarter turn is one exactly. It only swaps the sides.
+        stretch = np.abs(matrices[:, :, :2]).round(12)
+        reach = np.einsum("nij,nj->ni", stretch, size / 2)
+        covering = np.ceil(size / 2 + reach) - np.floor(size / 2 - reach)
+        size = np.where(stretch[:, 0, :1] == 0, size[:, ::-1], covering).astype(np.int64)
+        matrices[:, :, 2] += (size - plan.size) / 2
+        plan.least_size = (1, 1)
+    warp(plan, matrices, op.interpolation, op.fill, size)
+
+
+@image_op(ops.RandomAffine)
+def random_affine(op: ops.RandomAffine, plan: ImagePlan, draws: Draws) -> None:
+    matrices = affine_matrices(plan.size, **draw_affine(op, plan.size, draws))
+    warp(plan, matrices, op.interpolation, op.fill)
+
+
+def draw_affine(op: ops.RandomAffine, image: Ids, draws: Draws) -> dict[str, Floats]:
+    return {
+        "angle": draws.uniform(*angle_range(op.degrees)),
+        "translate": np.rint((2 * draws.table(2) - 1) * op.translate[::-1] * image),
+        "scale": draws.uniform(*op.scale),
+        "shear_x": draws.uniform(*angle_range(op.shear)),
+        "shear_y": draws.uniform(*angle_range(op.shear_y)),
+    }

@@ -30,6 +30,8 @@ def pad(op: ops.Pad, column: Column, scope: Scope) -> Column:
     if plan := scope.batch.plans.get(scope.field):
         axes = [1, 2] if plan.finish.planar else [0, 1]
         scope.batch.outputs[f"{scope.field}_size"] = shapes[:, axes]
+    elif scope.field in scope.batch.masks:
+        axes = [0, 1]
     elif isinstance(op.length, tuple):
         op.refuse("length", f"must be one number for {scope.field!r}, which is no image")
     else:

@@ -23,8 +23,12 @@ class Workspace:
     columns: dict[str, Column]
     """As the source gave them."""
     limits: DataLimits = field(default_factory=DataLimits)
+    num_classes: int | None = None
+    """Of the source's labels, where it knows."""
     plans: dict[str, ImagePlan] = field(default_factory=dict)
     kept_boxes: dict[str, list[NDArray[np.bool_]]] = field(default_factory=dict)
+    masks: set[str] = field(default_factory=set)
+    """The fields that hold one."""
     outputs: dict[str, Column] = field(default_factory=dict)
 
 

@@ -45,7 +45,7 @@ def _elementwise(function: Callable[[Array], Array], column: Column, scope: Scop
     return each_row(function, field_numbers(column, scope))
 
 
-def _exactly(values: Array, dtype: DTypeLike, field: str) -> Array:
+def exactly(values: Array, dtype: DTypeLike, field: str) -> Array:
     with np.errstate(invalid="ignore", over="ignore"):
         converted = values.astype(dtype, copy=False)
     is_float = converted.dtype.kind == "f"
@@ -60,7 +60,7 @@ def _exactly(values: Array, dtype: DTypeLike, field: str) -> Array:
 
 @value_op(ops.Cast)
 def cast(op: ops.Cast, column: Column, scope: Scope) -> Column:
-    return _elementwise(lambda values: _exactly(values, op.dtype, scope.field), column, scope)
+    return _elementwise(lambda values: exactly(values, op.dtype, scope.field), column, scope)
 
 
 @value_op(ops.Offset)
@@ -70,8 +70,10 @@ def offset(op: ops.Offset, column: Column, scope: Scope) -> Column:
             return np.asarray(values + op.by)
         if isinstance(op.by, float):
             return np.asarray(values + op.by, np.float32)
+        if not -(2**63) <= op.by < 2**63:
+            op.refuse("by", "must fit in 64 bits")
         wide = np.asarray(values.astype(np.int64) + op.by)
-        return wide if values.dtype == bool else _exactly(wide, values.dtype, scope.field)
+        return wide if values.dtype == bool else exactly(wide, values.dtype, scope.field)
 
     return _elementwise(moved, column, scope)
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.buckets.urls import ABSOLUTE_STARTS
 from feedline_loader.sources.index_cache import Arrays
 from feedline_loader.sources.labels import Labels
 from feedline_loader.sources.stamps import Stamp
@@ -30,8 +31,8 @@ class NameBuffer:
         if not names:
             return
         batch = os.fsencode("\0" + "\0".join(names))
-        if b"\0/" in batch:
-            absolute = [name for name in batch.split(b"\0") if name.startswith(b"/")]
+        if any(b"\0" + start in batch for start in ABSOLUTE_STARTS):
+            absolute = [name for name in batch.split(b"\0") if name.startswith(ABSOLUTE_STARTS)]
             self._absolute_extremes += min(absolute), max(absolute)
         self._batches.append(batch)
         self.count += len(names)

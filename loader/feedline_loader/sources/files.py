@@ -1,22 +1,22 @@
 """A data set with one file a sample, whether a folder, a list or the recipe named them."""
 
-import errno
 import hashlib
 import os
-import stat
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from feedline_loader.buckets.urls import ABSOLUTE_STARTS, is_url
 from feedline_loader.roots import Roots
-from feedline_loader.sources.accents import however_composed
 from feedline_loader.sources.base import Column, Rows, Source, SourceContext
+from feedline_loader.sources.file_contents import file_size, file_sizes, read_files
 from feedline_loader.sources.file_index import INDEX_VERSION, FileIndex
 from feedline_loader.sources.file_names import as_text
 from feedline_loader.sources.index_cache import cached_arrays
 from feedline_loader.sources.stamps import is_unchanged
-from feedline_protocol.errors import AccessError, LimitError, ServerError, SourceError
+from feedline_protocol.errors import AccessError, SourceError
 from feedline_protocol.keyed import Ids
 
 FIRST_PATHS = 100
@@ -26,12 +26,26 @@ FIRST_PATHS = 100
 _MEASURE_ALL_UP_TO = 4096
 _MEASURED_OF_MORE = 1024
 
-_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Every rank opens the source, and listing so many objects again would hold up each of them.
+_LONG_LISTING = 10_000
+_LONG_LISTING_HOLDS_SECONDS = 600
 
 
 class FileSource(Source):
-    def __init__(self, title: str, folder: Path, index: FileIndex, context: SourceContext) -> None:
-        """`folder` is the real path that relative names start from."""
+    def __init__(
+        self,
+        title: str,
+        folder: Path,
+        index: FileIndex,
+        context: SourceContext,
+        trees: Sequence[Path] = (),
+        snapshot: Roots | None = None,
+    ) -> None:
+        """`folder` is the real path that relative names start from.
+
+        `trees` are the folders that were scanned for the index, as `snapshot` knows them.
+        """
+        self._trees, self._listed_at = trees, time.monotonic()
         self._title = title
         self._folder = os.fsencode(folder).rstrip(b"/")
         self._index = index
@@ -43,7 +57,7 @@ class FileSource(Source):
         self.has_flags = index.summary.has_flags
         self.warnings = index.summary.warnings
         self.listing_digest = index.summary.listing_digest
-        self.content_digest = self._measure_content()
+        self.content_digest = self._measure_content(snapshot or self._roots)
         self._columns = ["image", "mask", "path"] if index.masks else ["image", "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
@@ -80,20 +94,28 @@ class FileSource(Source):
         return rows
 
     def is_current(self) -> bool:
+        is_recent = time.monotonic() - self._listed_at < _LONG_LISTING_HOLDS_SECONDS
+        if is_recent and self.count > _LONG_LISTING and any(map(is_url, self._trees)):
+            return True
         try:
-            return _is_fresh(self._index, self._roots) and (
-                self._measure_content() == self.content_digest
-            )
-        except AccessError:
-            return False
+            roots = self._roots.snapshot(*self._trees)
+            if (
+                _is_fresh(self._index, roots)
+                and self._measure_content(roots) == self.content_digest
+            ):
+                self._listed_at = time.monotonic()
+                return True
+        except (AccessError, FileNotFoundError):
+            pass
+        return False
 
     def check_first_paths(self, base: Path) -> None:
         """Refuse a list whose paths start from some other folder."""
         names = self.names(np.arange(min(self.count, FIRST_PATHS)))
-        if any(self._size(name) >= 0 for name in names):
+        if any(file_size(self._path(name), self._roots) >= 0 for name in names):
             return
         cure = "Pass root= with the folder that the paths are relative to"
-        if names[0].startswith(b"/"):
+        if names[0].startswith(ABSOLUTE_STARTS):
             cure = "Correct the paths, or make them relative and pass root= with their folder"
         elif is_file(self._roots, base / os.fsdecode(names[0])):
             cure = f"The paths are relative to {str(base)!r}: pass root={str(base)!r}"
@@ -103,7 +125,7 @@ class FileSource(Source):
         )
 
     def _path(self, name: bytes) -> bytes:
-        if name.startswith(b"/"):
+        if name.startswith(ABSOLUTE_STARTS):
             return name
         folder = self._folder
         # The folder is a real path, so its parents are known without asking the file system.
@@ -120,38 +142,7 @@ class FileSource(Source):
         return contents
 
     def _read_files(self, names: list[bytes], errors: dict[int, str]) -> list[bytes]:
-        contents = [b""] * len(names)
-        room = self._limits.max_batch_bytes
-        for row, name in enumerate(names):
-            try:
-                descriptor, status = however_composed(
-                    self._roots.open_with_status, self._path(name), self._roots
-                )
-                try:
-                    size = status.st_size
-                    if size > self._limits.max_record_bytes:
-                        errors[row] = (
-                            f"the file has {size:,} bytes, above the server's "
-                            f"--max-record-bytes of {self._limits.max_record_bytes:,}"
-                        )
-                        continue
-                    if (room := room - size) < 0:
-                        raise LimitError(
-                            "The files of one batch are above the server's --max-batch-bytes "
-                            f"of {self._limits.max_batch_bytes:,}. Use smaller batches, or raise it"
-                        )
-                    data = os.read(descriptor, size)
-                    while len(data) < size and (more := os.read(descriptor, size - len(data))):
-                        data += more
-                    contents[row] = data
-                finally:
-                    os.close(descriptor)
-            except OSError as error:
-                if error.errno in _NOT_THE_FILES_FAULT:
-                    raise ServerError(f"The server cannot open files: {error.strerror}") from error
-                missing = error.errno == errno.ENOENT
-                errors[row] = "the file is missing" if missing else f"unreadable: {error.strerror}"
-        return contents
+        return read_files(list(map(self._path, names)), self._roots, self._limits, errors)
 
     def _class_names(self, labels: Column) -> list[str]:
         classes = self.classes or ()
@@ -159,26 +150,19 @@ class FileSource(Source):
             labels = [np.flatnonzero(row == 1) for row in labels]
         return [", ".join(classes[label] for label in row.reshape(-1)) for row in labels]
 
-    def _size(self, name: bytes) -> int:
-        try:
-            status = however_composed(self._roots.stat, self._path(name), self._roots)
-        except OSError:
-            return -1
-        return status.st_size if stat.S_ISREG(status.st_mode) else -1
-
-    def _measure_content(self) -> str:
+    def _measure_content(self, roots: Roots) -> str:
         measured = self.count if self.count <= _MEASURE_ALL_UP_TO else _MEASURED_OF_MORE
         ids = np.arange(measured, dtype=np.int64) * self.count // measured
         names = self.names(ids) + self._index.mask_names(ids)
-        sizes = np.array([self._size(name) for name in names], "<i8")
+        sizes = np.array(file_sizes(list(map(self._path, names)), roots), "<i8")
         return hashlib.sha256(sizes.tobytes()).hexdigest()[:16]
 
 
 def is_file(roots: Roots, path: str | Path) -> bool:
     """For weighing a guess. What lies outside the roots counts as absent."""
     try:
-        return stat.S_ISREG(however_composed(roots.stat, os.fsencode(path), roots).st_mode)
-    except (OSError, AccessError):
+        return file_size(os.fsencode(path), roots) >= 0
+    except AccessError:
         return False
 
 

@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from feedline_loader.sources.file_index import FileIndex, NameBuffer
 from feedline_loader.sources.file_names import as_text, is_clutter, is_image_name
 from feedline_loader.sources.files import FileSource, cached_index
 from feedline_loader.sources.labels import Labels, name_warnings, number_names
+from feedline_loader.sources.mask_folder import MaskFolder
 from feedline_loader.sources.stamps import Stamp, stamp_before_reading
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Folder
@@ -21,21 +23,32 @@ _DOUBTFUL_SUFFIXES = {"", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".ar
 
 
 def open_folder(spec: Folder, context: SourceContext) -> FileSource:
-    path = context.base / spec.path
+    path = context.locate(spec.path)
     folder = context.roots.resolve(path)
     title = f"The folder {str(path)!r}"
-    index = cached_index(
-        context,
-        f"folder {path} {folder} {spec.classes}",
-        lambda: _Scan(title, path, context).index(spec.classes),
+    trees = [path] if spec.masks is None else [path, context.locate(spec.masks)]
+    snapshot = context.roots.snapshot(
+        *trees, progress=lambda count: context.progress("Listing objects", count, None)
     )
-    return FileSource(title, folder, index, context)
+    scanning = replace(context, roots=snapshot)
+    key, masks = f"folder {path} {folder} {spec.classes}", None
+    if spec.masks is not None:
+        mask_path = trees[1]
+        masks = MaskFolder(mask_path, path, spec.mask_suffix, snapshot)
+        key += f" {mask_path} {context.roots.resolve(mask_path)} {spec.mask_suffix!r}"
+    index = cached_index(
+        scanning, key, lambda: _Scan(title, path, scanning, masks).index(spec.classes)
+    )
+    return FileSource(title, folder, index, context, trees, snapshot)
 
 
 class _Scan:
     """Folders are named relative to the top, which is the empty string."""
 
-    def __init__(self, title: str, top: Path, context: SourceContext) -> None:
+    def __init__(
+        self, title: str, top: Path, context: SourceContext, masks: MaskFolder | None
+    ) -> None:
+        self._masks = masks
         self._title = title
         self._top = top
         self._context = context
@@ -56,7 +69,7 @@ class _Scan:
         warnings = self._left_out_warnings(loose)
         if given is None:
             warnings += name_warnings(classes) + self._class_warnings(sizes)
-        return FileIndex.build(self._names, Labels(values), classes, warnings, self._stamps)
+        return self._built(Labels(values), classes, warnings)
 
     def _flat_index(self, images: list[str], classes: tuple[str, ...] | None) -> FileIndex:
         if not images:
@@ -66,9 +79,17 @@ class _Scan:
                 "image files, a folder with one such folder a class, a list file or TFRecord shards"
             )
         self._names.extend(images)
-        return FileIndex.build(
-            self._names, None, classes, self._left_out_warnings([]), self._stamps
-        )
+        if self._masks:
+            self._masks.add("", images)
+        return self._built(None, classes, self._left_out_warnings([]))
+
+    def _built(
+        self, labels: Labels | None, classes: tuple[str, ...] | None, warnings: list[str]
+    ) -> FileIndex:
+        if not (masks := self._masks):
+            return FileIndex.build(self._names, labels, classes, warnings, self._stamps)
+        warnings, stamps = warnings + masks.warnings(), self._stamps | masks.stamps
+        return FileIndex.build(self._names, labels, classes, warnings, stamps, masks.names)
 
     def _add_class(self, top: str) -> int:
         images: dict[str, list[str]] = {}
@@ -84,6 +105,8 @@ class _Scan:
             self._context.progress("Listing images", found, None)
         for folder in sorted(images):
             self._names.extend([f"{folder}/{name}" for name in images[folder]])
+            if self._masks:
+                self._masks.add(folder, images[folder])
         return found - before
 
     def _identity(self, folder: str) -> tuple[int, int]:

@@ -18,7 +18,7 @@ def open_items(spec: Items, context: SourceContext) -> FileSource:
     masks = NameBuffer()
     masks.extend(spec.masks or ())
     index = FileIndex.build(names, labels, classes, warnings, {}, masks if spec.masks else None)
-    folder = context.roots.resolve(context.base / (spec.root or ""))
+    folder = context.roots.resolve(context.locate(spec.root or ""))
     source = FileSource("Items", folder, index, context)
     source.check_first_paths(context.base)
     return source

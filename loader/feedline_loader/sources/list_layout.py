@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from feedline_loader.sources.file_names import is_image_name
 from feedline_loader.sources.list_paths import PathRule, find_path_rule, split_head
 from feedline_loader.sources.list_records import Line, is_number
@@ -14,6 +16,7 @@ from feedline_protocol.sources import ListFile
 _PATH_HEADING = re.compile(r"(image|img|file|photo)?s?_?(path|name|file|id)?s?")
 _LABEL_HEADING = re.compile(r"(label|class|target|category|y)(e?s)?_?(id|idx|index|name|\d+)?")
 _INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed:_0|(image|img)_?id")
+_MASK_HEADING = re.compile(r".*(mask|seg|annotation|trimap).*|gt")
 _PATH_LIKE = re.compile(r"[^ ]*[/\\][^ ]+|.*\.[A-Za-z]\w{1,4}")
 
 Row = tuple[int, list[str]]
@@ -30,6 +33,8 @@ class Layout:
     """With a slice, lines may differ in their number of labels."""
     has_suffixes: bool
     """Whether the paths usually end in an image extension."""
+    mask: int | None = None
+    """The column of the masks' paths."""
 
     def is_stray_text(self, path: str) -> bool:
         """Such as a total or a note beneath the samples."""
@@ -64,10 +69,27 @@ def find_layout(
     place = f"{title}, line {rows[start - bool(header)][0]}"
     if isinstance(spec.path_column, str):
         _position(spec.path_column, "path_column", header, width, place)
+    images = [
+        at for at in range(width) if all(is_image_name(row[at]) for row in samples if at < len(row))
+    ]
+    if spec.mask_column is not None:
+        mask: int | None = _position(spec.mask_column, "mask_column", header, width, place)
+    else:
+        mask = _likely_mask(header, samples, images) if spec.label_type != "name" else None
+    if mask == rule.column % width:
+        others = [at for at in images if at != mask]
+        if spec.path_column is None and others:
+            return find_layout(head, replace(spec, path_column=others[0]), exists, title)
+        if spec.mask_column is not None:
+            raise SourceError(f"{place}: mask_column is {spec.mask_column!r}, the images' column")
+        mask = None
     labels: tuple[int, ...] | slice
     if spec.label_column is not None:
         given = spec.label_column if isinstance(spec.label_column, tuple) else (spec.label_column,)
         labels = tuple(_position(each, "label_column", header, width, place) for each in given)
+    elif mask is not None:
+        headings = enumerate(map(_heading, header or ()))
+        labels = tuple(at for at, name in headings if at != mask and name in ("label", "class"))[:1]
     elif header:
         labels = _labels_by_heading(header, samples, rule, place)
     else:
@@ -75,7 +97,18 @@ def find_layout(
     # Not the first sample's own line: one that was passed over for its quotes must be reported.
     first_line = rows[start - 1][0] + 1 if start else spec.skip_lines + 1
     has_suffixes = sum(is_image_name(rule.path(cells)) for cells in samples) >= len(samples) / 2
-    return Layout(rule, first_line, header, width, labels, has_suffixes)
+    return Layout(rule, first_line, header, width, labels, has_suffixes, mask)
+
+
+def _likely_mask(
+    header: list[str] | None, samples: list[list[str]], images: list[int]
+) -> int | None:
+    """Among several columns of images, the one that its heading gives away, or a second of PNGs."""
+    named = [at for at, cell in enumerate(header or ()) if _MASK_HEADING.fullmatch(_heading(cell))]
+    if len(images) > 1 and len(found := set(images) & set(named)) == 1:
+        return found.pop()
+    are_pngs = all(cell.lower().endswith(".png") for row in samples for cell in row[1:])
+    return 1 if images == [0, 1] and are_pngs else None
 
 
 def _first_sample(rows: list[Row], rule: PathRule, spec: ListFile, title: str) -> int:

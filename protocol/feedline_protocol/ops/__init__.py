@@ -1,13 +1,22 @@
 """The ops that a field of a recipe can list."""
 
+from feedline_protocol.ops.affine import RandomAffine, RandomRotation
+from feedline_protocol.ops.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline_protocol.ops.geometry import (
     CenterCrop,
     CentralFraction,
+    Letterbox,
+    RandomCrop,
     RandomHorizontalFlip,
+    RandomResize,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
 from feedline_protocol.ops.images import Decode, Layout, Normalize, RawPixels
+from feedline_protocol.ops.masks import Mask
+from feedline_protocol.ops.mixing import CutMix, MixUp, MixUpOrCutMix, RandomErasing, SoftLabels
+from feedline_protocol.ops.policies import RandAugment, RandomApply, TrivialAugmentWide
 from feedline_protocol.ops.values import (
     Boxes,
     Cast,
@@ -26,21 +35,40 @@ Op = (
     | Cast
     | CenterCrop
     | CentralFraction
+    | ColorJitter
+    | CutMix
     | Decode
+    | GaussianBlur
     | Layout
+    | Letterbox
+    | Mask
+    | MixUp
+    | MixUpOrCutMix
     | Noise
     | Normalize
     | Offset
     | Pad
     | PerBox
     | Ragged
+    | RandAugment
+    | RandomAffine
+    | RandomApply
+    | RandomCrop
+    | RandomErasing
+    | RandomGrayscale
     | RandomHorizontalFlip
+    | RandomResize
     | RandomResizedCrop
+    | RandomRotation
     | RandomRow
+    | RandomSolarize
+    | RandomVerticalFlip
     | RawPixels
     | Reshape
     | Resize
+    | SoftLabels
     | Text
+    | TrivialAugmentWide
 )
 
 __all__ = [
@@ -48,8 +76,15 @@ __all__ = [
     "Cast",
     "CenterCrop",
     "CentralFraction",
+    "ColorJitter",
+    "CutMix",
     "Decode",
+    "GaussianBlur",
     "Layout",
+    "Letterbox",
+    "Mask",
+    "MixUp",
+    "MixUpOrCutMix",
     "Noise",
     "Normalize",
     "Offset",
@@ -57,11 +92,23 @@ __all__ = [
     "Pad",
     "PerBox",
     "Ragged",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomResize",
     "RandomResizedCrop",
+    "RandomRotation",
     "RandomRow",
+    "RandomSolarize",
+    "RandomVerticalFlip",
     "RawPixels",
     "Reshape",
     "Resize",
+    "SoftLabels",
     "Text",
+    "TrivialAugmentWide",
 ]

@@ -1,11 +1,14 @@
 """What all ops share: the forms that a field's value goes through, and which ops take which."""
 
 import enum
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import msgspec
 
 from feedline_protocol.spec import Spec
+
+if TYPE_CHECKING:
+    from feedline_protocol.recipe import Field, Recipe
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=65535)]
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
@@ -18,6 +21,7 @@ class Form(enum.Enum):
     STORED = "a column as it is stored"
     PIXELS = "an image, after Decode or RawPixels and before Normalize, Layout or Cast"
     TENSOR = "an image after Normalize, Layout or Cast"
+    ERASED = "an image after RandomErasing"
     VALUES = "numbers"
     FINAL = "a finished value"
 
@@ -42,6 +46,9 @@ class BaseOp(Spec, frozen=True, tag_field="op"):
     def field_needed(self) -> tuple[str, tuple[type["BaseOp"], ...]] | None:
         """An earlier field that the op depends on, and the ops of which it must have one."""
         return None
+
+    def check_place(self, field: "Field", recipe: "Recipe") -> None:
+        """Refuse what the op cannot do in this field of this recipe."""
 
 
 def height_width(size: Size) -> tuple[int, int]:

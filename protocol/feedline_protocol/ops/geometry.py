@@ -1,20 +1,28 @@
 """Ops that move an image's pixels."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from feedline_protocol.ops.base import BaseOp, Interpolation, Size
+from feedline_protocol.ops.base import BaseOp, Interpolation, Side, Size
 from feedline_protocol.spec import PositiveFloat, Probability
 
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
+Fill = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Margin = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
 class Resize(BaseOp, frozen=True, tag="resize"):
-    """Resize to (height, width) or, given one number, so that the shorter side has that length."""
+    """Resize to (height, width) or, given one number, so that `side` has that length."""
 
     size: Size
     interpolation: Interpolation = "bilinear"
+    side: Literal["shorter", "longer"] = "shorter"
+
+    def check(self) -> None:
+        if self.side == "longer" and not isinstance(self.size, int):
+            self.refuse("size", "must be one number for the longer side")
 
 
 class CenterCrop(BaseOp, frozen=True, tag="center_crop"):
@@ -46,3 +54,48 @@ class RandomHorizontalFlip(BaseOp, frozen=True, tag="random_horizontal_flip"):
     """Mirror left to right with probability `p`."""
 
     p: Probability = 0.5
+
+
+class RandomVerticalFlip(BaseOp, frozen=True, tag="random_vertical_flip"):
+    """Mirror top to bottom with probability `p`."""
+
+    p: Probability = 0.5
+
+
+class RandomCrop(BaseOp, frozen=True, tag="random_crop"):
+    """Pad, then crop at a random place.
+
+    `padding` is one number, (left and right, top and bottom) or (left, top, right, bottom). An
+    image that is still too small is a bad sample, unless `pad_if_needed`.
+    """
+
+    size: Size
+    padding: Margin | tuple[Margin, ...] = 0
+    pad_if_needed: bool = False
+    fill: Fill = 0
+    padding_mode: PaddingMode = "constant"
+
+    def check(self) -> None:
+        if isinstance(self.padding, tuple) and len(self.padding) not in (1, 2, 4):
+            self.refuse("padding", "must be 1, 2 or 4 numbers")
+
+
+class RandomResize(BaseOp, frozen=True, tag="random_resize"):
+    """Resize the shorter side to a length from `min_size` up to but not including `max_size`."""
+
+    min_size: Side
+    max_size: Side
+    interpolation: Interpolation = "bilinear"
+
+    def check(self) -> None:
+        if self.max_size <= self.min_size:
+            self.refuse("max_size", f"must be above min_size ({self.min_size})")
+
+
+class Letterbox(BaseOp, frozen=True, tag="letterbox"):
+    """Resize to fit within `size` at the image's own ratio, and pad the rest with `fill`."""
+
+    size: Size
+    interpolation: Interpolation = "bilinear"
+    fill: Fill = 0
+    align: Literal["center", "top_left"] = "center"

@@ -85,7 +85,7 @@ class Pad(ValueOp, frozen=True, tag="pad"):
     `length` may be (height, width), and their true sizes come as `NAME_size`.
     """
 
-    takes = _ARRAYS
+    takes = (*_ARRAYS, Form.ERASED)
     gives = Form.FINAL
 
     value: int | float = 0
@@ -95,7 +95,7 @@ class Pad(ValueOp, frozen=True, tag="pad"):
 class Ragged(ValueOp, frozen=True, tag="ragged"):
     """Deliver a list with one array a sample, whatever their shapes."""
 
-    takes = _ARRAYS
+    takes = (*_ARRAYS, Form.ERASED)
     gives = Form.FINAL
 
 

@@ -38,7 +38,7 @@ class TFRecordSource(Source):
         paths = (spec.path,) if isinstance(spec.path, str) else spec.path
         if not paths:
             raise SourceError("TFRecord was given no paths. Name a file, a folder or a glob")
-        self._patterns = [context.base / path for path in paths]
+        self._patterns = [context.locate(path) for path in paths]
         self._title = repr(paths[0]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
         self._roots = context.roots
         self._index = index = Index(find_shards(self._patterns, context.roots), context)
@@ -51,7 +51,7 @@ class TFRecordSource(Source):
         self.content_digest = index.content_digest()
         self.damage = self._damage(context.keep_damaged)
         self.warnings = list(self.damage)
-        if len(paths) == 1 and context.roots.resolve(self._patterns[0]).is_dir():
+        if len(paths) == 1 and context.roots.is_folder(self._patterns[0]):
             self.warnings += naming_warnings(index.shards)
         self._check_sizes(context.limits.max_record_bytes)
         self._survey = Survey(index, self._reader, context)
