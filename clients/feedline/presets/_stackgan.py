@@ -1,0 +1,40 @@
+"""Images, caption embeddings and noise for a text-to-image GAN."""
+
+from typing import Any
+
+from feedline.presets._parts import TRAINING, SourceLike, recipe
+from feedline_protocol import ops
+from feedline_protocol.ops.base import Size, height_width
+from feedline_protocol.recipe import Field, Recipe
+
+
+def stackgan(
+    source: SourceLike,
+    *,
+    batch_size: int | None,
+    size: Size = 64,
+    noise_dim: int = 100,
+    training: bool = True,
+    seed: int = 0,
+    **options: Any,
+) -> Recipe:
+    """`image` from -1 to 1 in HWC, one `caption` of the record's, and standard normal `noise`.
+
+    A record holds raw pixels in `image`, their (width, height, 3) in `image_shape`, and flattened
+    embeddings in `caption`, with their (count, length) in `caption_shape`.
+
+    Training shuffles and drops the last short batch. With `training=False`, every record comes
+    once, in file order.
+    """
+    image = (
+        ops.RawPixels(shape_column="image_shape", order="WHC"),
+        ops.Resize(height_width(ops.Resize(size).size), "bilinear_tf1"),
+        ops.Normalize(127.5, 127.5, max_value=1),
+    )
+    fields = [
+        Field("image", image),
+        Field("caption", (ops.Reshape(shape_column="caption_shape"), ops.RandomRow())),
+        Field("noise", (ops.Noise(noise_dim),)),
+    ]
+    policy = TRAINING if training else {}
+    return recipe(source, fields, batch_size=batch_size, seed=seed, **(policy | options))
