@@ -54,7 +54,7 @@ def _part_of(source: Source, split: Split, root: str | os.PathLike[str] | None) 
             "The source has a split already. Leave it out, and pass split=, test_rate= and "
             "split_seed= to presets.inception."
         )
-    settings = msgspec.structs.asdict(source) | {"split": split}
+    settings: dict[str, Any] = msgspec.structs.asdict(source) | {"split": split}
     if root is None:
         return type(source)(**settings)
     if not isinstance(source, Auto | ListFile | Items):
@@ -63,4 +63,5 @@ def _part_of(source: Source, split: Split, root: str | os.PathLike[str] | None) 
             "Leave it out."
         )
     kind = Items if isinstance(source, Items) else ListFile
-    return kind(**settings | {"root": root})
+    settings["root"] = root
+    return kind(**settings)

@@ -54,6 +54,9 @@ class DatasetLoader(feedline.Loader):
             self._check_length(cardinality)
             start = self._start = _Start(self.steps, self._progress.upcoming(), _keras_is_probing())
             _in_use.add(self)
+            # Registered this late so that it runs before the connection's own finalizer.
+            atexit.unregister(_let_prefetching_end)
+            atexit.register(_let_prefetching_end)
             batches, given = super().__iter__(), 0
         while True:
             with self._starting:
@@ -140,7 +143,6 @@ def _keras_is_probing() -> bool:
     )
 
 
-@atexit.register
 def _let_prefetching_end() -> None:
     """A TensorFlow thread that is still in Python when the interpreter ends aborts the process."""
     _exiting.set()
