@@ -99,6 +99,7 @@ class Assembler:
         images = load_images(loader, column, batch.columns, self._limits.max_pixels)
         for program in programs:
             batch.plans[program.name] = program.plan(images.sizes, draws)
+            self._limits.check_pixels(batch.plans[program.name].largest_canvas)
         views = {program.name: batch.plans[program.name].view() for program in programs}
         views = {name: as_uint8(view) if name in compact else view for name, view in views.items()}
         decode = loader if isinstance(loader, Decode) else None

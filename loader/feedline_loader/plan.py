@@ -34,6 +34,8 @@ class ImagePlan:
         self.channels = channels
         self.finish = Finish.plain(channels)
         self.moves: list[Move] = []
+        self.largest_canvas = 0
+        """The most pixels that padding or a warp makes of an image."""
         self._steps: list[Step] = [Resample.whole(size)]
 
     def per_row(self, pair: ArrayLike) -> Ids:
@@ -85,6 +87,7 @@ class ImagePlan:
         if move is not None:
             self.moves.append(move)
             self.size = move.size
+            self.largest_canvas = max(self.largest_canvas, int(move.size.prod(axis=1).max()))
 
     @contextmanager
     def only(self, chosen: NDArray[np.bool_]) -> Iterator[None]:

@@ -14,6 +14,7 @@ from feedline.presets._parts import (
     ImageType,
     PerChannel,
     SourceLike,
+    as_source,
     recipe,
     to_tensor,
 )
@@ -22,7 +23,7 @@ from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.masks import MaskType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import Folder
+from feedline_protocol.sources import Auto, Folder, Source
 
 
 def segmentation(
@@ -52,12 +53,7 @@ def segmentation(
     `image_size` holds the true sizes. `masks` is the folder of masks for a folder of images.
     """
     if masks is not None:
-        if not isinstance(source, str | os.PathLike):
-            raise RecipeError(
-                f"With masks, source must be a folder's path, but is a {type(source).__name__}. "
-                "A source object takes its masks itself, as in Folder(path, masks=...)."
-            )
-        source = Folder(os.fspath(source), os.fspath(masks))
+        source = _with_masks(as_source(source), os.fspath(masks))
     geometry = [] if size is None else _to_size(size, scale, train, interpolation)
     if train:
         geometry.append(ops.RandomHorizontalFlip())
@@ -70,6 +66,16 @@ def segmentation(
         mask.append(ops.Pad(ignore))
     fields = [Field("image", tuple(image)), Field("mask", tuple(mask), column=mask_column)]
     return recipe(source, fields, batch_size=batch_size, **((TRAINING if train else {}) | options))
+
+
+def _with_masks(source: Source, masks: str) -> Folder:
+    if not isinstance(source, Auto | Folder):
+        raise RecipeError(
+            f"With masks, source must be a folder of images, but is a {type(source).__name__}. "
+            "Other sources name their masks themselves."
+        )
+    suffix = source.mask_suffix if isinstance(source, Folder) else ""
+    return Folder(source.path, masks, suffix, split=source.split, classes=source.classes)
 
 
 def _to_size(

@@ -6,6 +6,7 @@ import numpy as np
 from nvidia.dali import fn
 
 from feedline_loader.draws import Draws
+from feedline_loader.engines.steps import Array
 from feedline_loader.failures import BadRows
 from feedline_loader.ops.registry import image_op
 from feedline_loader.plan import ImagePlan, scale_and_shift
@@ -59,8 +60,20 @@ def pad(
             fill_values=fill,
         )  # fmt: skip
 
-    move = scale_and_shift(1, before, size)
-    plan.apply(build, move, start=(-before).astype(np.int32), shape=size.astype(np.int32))
+    def host(image: Array, start: Array, shape: Array) -> Array:
+        (top, left), (height, width) = start.tolist(), shape.tolist()
+        canvas = np.full((height, width, image.shape[2]), fill, np.uint8)
+        part = image[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+        canvas[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
+        return canvas
+
+    plan.apply(
+        build,
+        scale_and_shift(1, before, size),
+        host if mode == "constant" else None,
+        start=(-before).astype(np.int32),
+        shape=size.astype(np.int32),
+    )
 
 
 @image_op(ops.CentralFraction)

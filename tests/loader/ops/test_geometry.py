@@ -9,7 +9,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
-from feedline import Field, Loader, Recipe, RecipeError, SampleError, ops, presets
+from feedline import Field, LimitError, Loader, Recipe, RecipeError, SampleError, ops, presets
 from feedline_loader.engines.graph import define_graph, graph_inputs
 from feedline_loader.engines.pipelines import Placement, define_pipeline
 from feedline_loader.engines.steps import ImageJob
@@ -159,6 +159,14 @@ def test_affine_parameters_are_drawn_as_torchvisions_are():
     assert_alike(np.column_stack(list(drawn.values())), theirs)
 
 
+def test_the_draws_that_saved_runs_rest_on_stay_the_same():
+    size = np.array([[32, 48]] * 2)
+    assert draw_origin(ops.RandomCrop(32, 4), size, draws_for(2)).tolist() == [[2, 17], [1, 3]]
+    drawn = draw_affine(ops.RandomAffine(30, (0.2, 0.2), (0.5, 2), 10, 10), size, draws_for(2))
+    first = np.column_stack(list(drawn.values()))[0]
+    assert first == pytest.approx([16.601, 5, -8, 1.507, 5.038, -2.36], abs=0.001)
+
+
 def test_boxes_follow_as_torchvisions_do(tmp_path, server):
     box = [20.0, 10.0, 44.0, 30.0]
     steps = [ops.RandomVerticalFlip(1), ops.Letterbox(128), ops.RandomRotation((20, 20))]
@@ -227,6 +235,12 @@ def test_an_image_smaller_than_its_crop_is_a_bad_sample(tmp_path, server):
     recipe = Records(tmp_path)(examples, Field("image", [ops.Decode(), ops.RandomCrop(32)]))
     with pytest.raises(SampleError, match=r"20 x 40, too small.*pad_if_needed"):
         list(Loader(recipe, server))
+
+
+def test_a_canvas_above_the_servers_limit_is_refused_though_it_is_never_delivered(photos, server):
+    image = Field("image", [ops.Decode(), ops.RandomCrop(16000, pad_if_needed=True), ops.Resize(8)])
+    with pytest.raises(LimitError, match="256,000,000 pixels"):
+        epoch_of(presets.cifar_train(photos, batch_size=1).replace(fields=[image]), server)
 
 
 @pytest.mark.parametrize(

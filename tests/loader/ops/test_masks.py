@@ -238,6 +238,12 @@ def test_a_wrong_mask_folder_is_refused(data, spec, message):
         opened(spec, data)
 
 
+def test_the_presets_mask_folder_joins_a_source_object():
+    split = sources.Split("train", 0.2)
+    recipe = presets.segmentation(sources.Auto("i", split=split), masks="m", batch_size=2)
+    assert recipe.source == sources.Folder("i", "m", split=split)
+
+
 def with_mask(*steps):
     recipe = presets.segmentation("x", batch_size=2)
     return recipe.replace(fields=[recipe.fields[0], Field("mask", steps)])

@@ -133,6 +133,15 @@ def test_cuts_are_drawn_as_torchvisions_are():
     assert_alike(np.hstack([start[:, ::-1], stop[:, ::-1]]), theirs)
 
 
+def test_the_draws_that_saved_runs_rest_on_stay_the_same():
+    size = np.array([[32, 48]] * 2)
+    erased = np.hstack(draw_rectangles(ops.RandomErasing(1), size, draws_for(2)))
+    assert erased.tolist() == [[9, 18, 15, 5], [12, 26, 17, 10]]
+    assert draw_share(0.8, draws_for(2)) == pytest.approx([0.70213104, 0.24204776])
+    cuts = np.hstack(draw_cut(np.array([0.5, 0.5]), size, draws_for(2)))
+    assert cuts.tolist() == [[13, 25, 32, 48], [7, 0, 29, 30]]
+
+
 def test_with_both_each_batch_gets_one_and_a_resumed_run_the_same(photos, server):
     recipe = training(photos, batch_size=2, mixup=8.0, cutmix=8.0)
     plains, batches = epoch_of(training(photos, batch_size=2), server), epoch_of(recipe, server)
