@@ -69,9 +69,7 @@ def test_exif_comes_before_any_crop_and_has_a_switch(any_server, tmp_path, exif)
         assert_close(one["image"], other["image"], one.names)
 
 
-def test_a_crop_of_one_edge_column_has_the_right_colours(any_server, tmp_path, request):
-    if request.node.callspec.id == "graph":
-        request.applymarker(pytest.mark.xfail(reason="the DALI graph decodes that column alone"))
+def test_a_crop_of_one_edge_column_has_the_right_colours(any_server, tmp_path):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 18, 3), np.uint8))
     files = {}
     for number in range(96):

@@ -6,18 +6,17 @@ import numpy as np
 
 from feedline_loader.compact import as_uint8
 from feedline_loader.draws import Draws
-from feedline_loader.engines.base import Engine, EngineFailure, Runner
-from feedline_loader.engines.steps import Allocate, ImageJob, Output, all_resamples
+from feedline_loader.engines.base import Engine, Runner
+from feedline_loader.engines.steps import Allocate, ImageJob, all_resamples
 from feedline_loader.failures import BadRows
-from feedline_loader.images.prepare import transcode
 from feedline_loader.limits import DataLimits
 from feedline_loader.ops.registry import Workspace
 from feedline_loader.pixels import load_images
 from feedline_loader.programs import Program
 from feedline_loader.reading import Reader
+from feedline_loader.recovery import RecoveringRunner
 from feedline_loader.sources.base import Source
 from feedline_loader.stopwatch import Stopwatch
-from feedline_protocol.errors import SampleError, ServerError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops import Decode, RawPixels
 from feedline_protocol.recipe import Field
@@ -52,7 +51,7 @@ class Assembler:
         self.programs.append(program)
         if program.column and program.loader:
             key = (program.column, program.loader)
-            self._groups.setdefault(key, ([], self._engine.runner()))[0].append(program)
+            self._groups.setdefault(key, ([], RecoveringRunner(self._engine)))[0].append(program)
 
     def assemble(
         self,
@@ -80,7 +79,9 @@ class Assembler:
                     batch.outputs[program.name] = program.run_value_ops(stored, batch, draws)
         with watch.timing("engine"):
             for job, runner in jobs:
-                batch.outputs.update(self._run(job, runner, allocate, watch))
+                outputs = {name: view.allocate(allocate) for name, view in job.views.items()}
+                watch.add(runner(job, outputs))
+                batch.outputs.update(outputs)
             for program in self.programs:
                 if program.loader is not None:
                     images = batch.outputs[program.name]
@@ -118,38 +119,3 @@ class Assembler:
         for view in (view for job in jobs for view in job.views.values()):
             sizes = [view.size, *(step.size for step in all_resamples(view.steps))]
             self._limits.check_pixels(max(int(each.prod(axis=1).max()) for each in sizes))
-
-    def _run(
-        self, job: ImageJob, runner: Runner, allocate: Allocate, watch: Stopwatch
-    ) -> dict[str, Output]:
-        outputs = {name: view.allocate(allocate) for name, view in job.views.items()}
-        rewritten: set[int] = set()
-        while True:
-            try:
-                watch.add(runner(job, outputs))
-            except EngineFailure as failure:
-                job = self._mended(job, rewritten, failure)
-            else:
-                return outputs
-
-    def _mended(self, job: ImageJob, rewritten: set[int], failure: EngineFailure) -> ImageJob:
-        """Pillow gets a turn at each image that DALI's decoder refused."""
-        # DALI names one image a try. Where there are several, a search is quicker.
-        named = [] if rewritten else failure.rows_named(job)
-        culprits = named or self._engine.undecodable(job)
-        if job.decode is None or not culprits:
-            raise ServerError(f"DALI failed on a batch whose images all decode: {failure}")
-        images, reasons = list(job.images), {}
-        for row in culprits:
-            try:
-                if row in rewritten:
-                    raise SampleError("DALI cannot decode it")
-                rewritten.add(row)
-                images[row] = transcode(
-                    images[row], channels=job.decode.channels, exif=job.decode.exif
-                )
-            except SampleError as error:
-                reasons[row] = str(error)
-        if reasons:
-            raise BadRows(reasons)
-        return ImageJob(images, job.decode, job.views, job.sizes)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from feedline_protocol.errors import MissingExtraError, RecipeError
-from feedline_protocol.ops import Cast, Decode, Normalize, Op, RawPixels
+from feedline_protocol.ops import Cast, Decode, Normalize, Op, Pad, RawPixels
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.sources import Mix, Source
@@ -107,6 +107,10 @@ class Recipe(Spec, frozen=True):
             for op in field.ops:
                 op.check_place(field, self)
             earlier[field.name] = field
+        for field in (field for field in self.fields if field.has(Pad)):
+            made = f"{field.name}_size" if field.has(Decode, RawPixels) else f"{field.name}_length"
+            if made in earlier:
+                raise RecipeError(f"Pad in {field.name!r} makes a field {made!r}. Rename yours.")
 
     def replace(self, **changes: Any) -> "Recipe":
         """A copy with some parameters changed."""

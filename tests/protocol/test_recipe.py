@@ -70,6 +70,10 @@ def test_a_recipe_is_frozen():
         (lambda: Field("x", [print]), r"Field: ops"),
         (lambda: Recipe(sources.Auto("a"), [Field("x"), Field("x")]), r"two fields .*'x'"),
         (lambda: Recipe(sources.Auto("a"), [Field("b", [ops.Boxes()])]), r"needs a field 'image'"),
+        (
+            lambda: Recipe(sources.Auto("a"), [Field("x", [ops.Pad()]), Field("x_length")]),
+            r"Rename",
+        ),
         (lambda: presets.imagenet_train("a", batch_size=0), r"batch_size .*but is 0"),
         (lambda: presets.imagenet_train("a", batch_size=1, shufle=1), r"no parameter 'shufle'"),
         (lambda: presets.imagenet_train(["a.jpg"], batch_size=1), r"Items\(paths, labels\)"),

@@ -65,7 +65,7 @@ class Decoder:
         if job.decode is None:
             return []
         try:
-            with self.decode(job.decode, job.images, job.window()):
+            with self.decode(job.decode, job.images, job.window_to_decode()):
                 return []
         except EngineFailure:
             if len(job) == 1:

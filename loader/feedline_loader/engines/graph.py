@@ -1,6 +1,6 @@
 """A job's steps as a DALI graph. Only the decoder and two copies differ between GPU and CPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,7 +36,7 @@ class Graph:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._pools: dict[tuple[Finish, ...], PipelinePool] = {}
+        self._pools: dict[Hashable, PipelinePool] = {}
 
     def run(self, job: ImageJob, outputs: dict[str, Output]) -> None:
         with self.results(job) as results:
@@ -52,10 +52,10 @@ class Graph:
             return define_graph(job, nodes, self._placement)
 
         # The finish is built into a pipeline, and one field may be asked for finished or as uint8.
-        finishes = tuple(view.finish for view in job.views.values())
-        if finishes not in self._pools:
-            self._pools.setdefault(finishes, PipelinePool(self._placement))
-        with self._pools[finishes].run(define, graph_inputs(job)) as results:
+        inputs = graph_inputs(job)
+        key = (*(view.finish for view in job.views.values()), *inputs)
+        pool = self._pools.get(key) or self._pools.setdefault(key, PipelinePool(self._placement))
+        with pool.run(define, inputs) as results:
             yield results
 
 
@@ -64,15 +64,15 @@ def graph_inputs(job: ImageJob) -> Inputs:
     if job.decode is None:
         inputs["pixels"] = [np.ascontiguousarray(image) for image in job.images]
     else:
-        window = job.window()
+        window = job.window_to_decode()
         inputs.update(decoder_inputs(job.images, window))
     for number, view in enumerate(job.views.values()):
         for index, step in enumerate(view.steps):
             cut = True
             if index == 0 and job.decode is not None:
                 step = first_resample(view).seen_from(window[:, :2])
-                # The decoder has already cut out the window of a lone view.
-                cut = len(job.views) > 1
+                # The decoder has as a rule cut out the window of a lone view.
+                cut = len(job.views) > 1 or not np.array_equal(window, job.window())
             for name, value in _step_inputs(step, cut).items():
                 inputs[f"{number}.{index}.{name}"] = np.ascontiguousarray(value)
     return inputs

@@ -157,6 +157,13 @@ class ImageJob:
         windows = np.stack([first_resample(view).window for view in self.views.values()])
         return np.hstack([windows[..., :2].min(axis=0), windows[..., 2:].max(axis=0)])
 
+    def window_to_decode(self) -> Ids:
+        """At least two wide: libjpeg gets a lone column at the edge of a 4:2:0 JPEG wrong."""
+        window = self.window()
+        window[:, 3] = np.minimum(np.maximum(window[:, 3], window[:, 1] + 2), self.sizes[:, 1])
+        window[:, 1] = np.maximum(np.minimum(window[:, 1], window[:, 3] - 2), 0)
+        return window
+
 
 def first_resample(view: View) -> Resample:
     step = view.steps[0]

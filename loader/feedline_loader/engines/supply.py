@@ -56,7 +56,7 @@ class Supply:
     def _decoded(self, job: ImageJob, cache: ImageCache | None) -> Iterator[ImageJob]:
         assert job.decode is not None
         images: list[Array | None] = [None] * len(job)
-        windows = _at_least_two_wide(job)
+        windows = job.window_to_decode()
         factors = reduction_factors(job) if job.decode.reduced else np.ones(len(job), np.int64)
         for row in np.flatnonzero(factors > 1).tolist():
             if small := decode_reduced(job.images[row], job.decode, int(factors[row])):
@@ -109,14 +109,6 @@ class Supply:
 def _crops_alike_every_epoch(job: ImageJob) -> bool:
     step, *others = map(first_resample, job.views.values())
     return not (others or step.is_random or step.filter in (None, "bilinear_tf1"))
-
-
-def _at_least_two_wide(job: ImageJob) -> Array:
-    """Asked for one column at the edge of a 4:2:0 JPEG, libjpeg gets its colour wrong."""
-    windows = job.window()
-    windows[:, 3] = np.minimum(np.maximum(windows[:, 3], windows[:, 1] + 2), job.sizes[:, 1])
-    windows[:, 1] = np.maximum(np.minimum(windows[:, 1], windows[:, 3] - 2), 0)
-    return windows
 
 
 def _on_arrays(job: ImageJob, images: list[Any], first: Callable[[Resample], Resample]) -> ImageJob:

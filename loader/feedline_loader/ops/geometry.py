@@ -79,6 +79,7 @@ def pad(
 @image_op(ops.CentralFraction)
 def central_fraction(op: ops.CentralFraction, plan: ImagePlan, draws: Draws) -> None:
     margin = ((plan.size - plan.size * op.fraction) / 2).astype(np.int64)
+    margin = np.minimum(margin, (plan.size - 1) // 2)
     plan.crop(margin, plan.size - 2 * margin)
 
 
