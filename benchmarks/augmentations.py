@@ -1,0 +1,106 @@
+"""The TrivialAugment and SimCLR recipes against PyTorch's DataLoader with torchvision v2.
+
+Usage: python benchmarks/augmentations.py PHOTOS. The exit status is 1 if a ratio is under the
+target. Both sides make float32 batches on the same cores, and neither caches decoded images.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from feedline import FeedlineError, presets
+from feedline_server.cli.bench.contest import Contest
+from feedline_server.cli.bench.contestant import Contestant
+from feedline_server.cli.bench.results import Setting, result_of
+from feedline_server.cli.bench.rounds import Length
+from feedline_server.cli.bench.served import Served, ServerChoice
+from feedline_server.cli.bench.table import print_results
+from feedline_server.cli.bench.work import Work, restate
+
+TARGET = 1.5
+# A round lasts several batches a worker, and the DataLoader takes long over one of SimCLR's.
+BATCH_SIZES = {"TrivialAugment": 32, "SimCLR": 16}
+RECIPES = {
+    "TrivialAugment": partial(presets.imagenet_train, augment="trivialaugment"),
+    "SimCLR": presets.simclr,
+}
+
+
+def torchvision_transform(name: str, work: Work) -> Callable[[Any], Any]:
+    import torch
+    from torchvision.transforms import v2
+
+    start = [v2.RandomResizedCrop(work.size), v2.RandomHorizontalFlip()]
+    to_float = [v2.PILToTensor(), v2.ToDtype(torch.float32)]
+    normalize = v2.Normalize(work.mean, work.std, inplace=True)
+    if name == "TrivialAugment":
+        one_view: Callable[[Any], Any]
+        one_view = v2.Compose([*start, v2.TrivialAugmentWide(), *to_float, normalize])
+        return one_view
+    colour = [v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8), v2.RandomGrayscale(0.2)]
+    # torchvision blurs in float32 anyway, so this order spares it two conversions.
+    blur = v2.RandomApply([v2.GaussianBlur(23)], 0.5)
+    view = v2.Compose([*start, *colour, *to_float, blur, normalize])
+    return lambda image: (view(image), view(image))
+
+
+def data_loader(name: str, work: Work) -> Contestant:
+    from feedline_server.cli.bench.peers.pytorch import Peer
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    class Augmenting(Peer):
+        def _start(self, workers: int) -> None:
+            self._photos._transform = torchvision_transform(name, work)
+            super()._start(workers)
+
+        def next_batch(self) -> Any:
+            images = super().next_batch()
+            return images[0] if isinstance(images, list) else images
+
+    return Augmenting(work)
+
+
+def meets_target(name: str, photos: str, work: Work, rounds: int, seconds: float) -> bool:
+    work = replace(work, batch_size=BATCH_SIZES[name])
+    recipe = RECIPES[name](photos, batch_size=work.batch_size)
+    server = ServerChoice(options={"device": "cpu"})
+    with Contest(rounds, Length(seconds)) as contest:
+        ours = contest.enter("feedline", partial(Served, recipe, server))
+        theirs = contest.enter("torch", partial(data_loader, name, work.beside(ours.facts)))
+        contest.run()
+    setting = Setting(work.batch_size)
+    feedline, torch = result_of(ours, setting), result_of(theirs, setting, ours)
+    print(f"{name}: {feedline.samples:,} photos, {feedline.threads} threads, {rounds} rounds")
+    print_results([feedline, torch])
+    assert torch.feedline_ratio is not None
+    passed = torch.feedline_ratio.median >= TARGET
+    print(f"{'PASS' if passed else 'FAIL'}: the target is {TARGET}x\n", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of one round")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        work = restate(presets.imagenet_train(flags.photos, batch_size=1), Path(folder))
+        passed = [
+            meets_target(name, flags.photos, work, flags.rounds, flags.seconds) for name in RECIPES
+        ]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except FeedlineError as error:
+        sys.exit(str(error))
