@@ -39,7 +39,7 @@ def _about(description: str, **constraints: Any) -> Meta:
 class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     root: Annotated[
         tuple[str, ...],
-        _about("A folder that recipes may read; repeatable. Relative paths start at the first."),
+        _about("A folder or s3:// prefix to serve; repeatable. Relative paths start at the first."),
     ] = (".",)
     bind: Annotated[
         tuple[str, ...], _about("A tcp:// or ipc:// address to listen on; repeatable.")
@@ -71,6 +71,9 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cache_dir: Annotated[
         str, _about("Where indexes are kept; by default the user's cache folder.")
     ] = ""
+    disk_cache: Annotated[
+        ByteSize, _about("Room in --cache-dir for what is read from s3:// and gs://.")
+    ] = ByteSize(0)
     shared_memory: Annotated[
         ByteSize, _about("The most shared memory for batches; 0 sends all as ZeroMQ frames.")
     ] = ByteSize.parse("16GB")

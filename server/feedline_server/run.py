@@ -12,6 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
+from feedline_loader.buckets.objects import Objects, driver_for
+from feedline_loader.buckets.urls import is_url
 from feedline_loader.cores import available_cores
 from feedline_loader.engines.choice import choose_engine
 from feedline_loader.limits import DataLimits
@@ -109,13 +111,16 @@ def _tick(loop: Loop, service: Service, monitor: Monitor | None, seconds: float)
 
 def source_context(options: ServerOptions) -> SourceContext:
     for root in options.root or [""]:
-        if not os.path.isdir(root):
+        if is_url(root):
+            driver_for(root.partition(":")[0])
+        elif not os.path.isdir(root):
             raise ServerError(f"--root {root!r} is not a folder. Name the one that holds the data.")
-    roots = Roots(options.root)
+    cache_dir = Path(options.cache_dir or platformdirs.user_cache_dir("feedline"))
+    roots = Roots(options.root, Objects(cache_dir, options.disk_cache))
     return SourceContext(
         roots=roots,
         base=roots.paths[0],
-        cache_dir=Path(options.cache_dir or platformdirs.user_cache_dir("feedline")),
+        cache_dir=cache_dir,
         limits=DataLimits(options.max_pixels, options.max_record_bytes, options.max_batch_bytes),
     )
 

@@ -14,7 +14,8 @@ _FILES_PROBED = 32
 
 
 def identify(spec: Auto, context: SourceContext) -> Folder | ListFile | TFRecord:
-    kind = _kind(context.base / spec.path, any(mark in spec.path for mark in "*?["), context.roots)
+    may_be_glob = any(mark in spec.path for mark in "*?[")
+    kind = _kind(context.locate(spec.path), may_be_glob, context.roots.snapshot())
     return kind(spec.path, split=spec.split, classes=spec.classes)
 
 

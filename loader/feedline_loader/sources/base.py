@@ -1,5 +1,6 @@
 """What every source offers, and what it is given to open itself."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +9,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from feedline_loader.buckets.urls import as_path, is_url
 from feedline_loader.limits import DataLimits
 from feedline_loader.roots import Roots
+from feedline_protocol.errors import AccessError
 from feedline_protocol.keyed import Ids
 
 Column = NDArray[Any] | list[Any]
 """One value a row. Either one array whose first axis is the rows, or a list of bytes-like
 objects, strings or arrays. A TFRecord's int64 and float lists are always 1-D arrays, and a bytes
 list is its one value, or a Python list when it has none or several."""
+
+_ANY_URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,17 @@ class SourceContext:
     keep_damaged: bool = False
     """Whether the good records of a truncated shard are served, with a warning."""
     progress: Callable[[str, int, int | None], None] = lambda activity, done, total: None
+
+    def locate(self, path: str) -> Path:
+        """Where a recipe's path or URL points."""
+        if is_url(path):
+            return as_path(path)
+        if _ANY_URL.match(path):
+            raise AccessError(
+                f"{path!r} is a kind of URL that Feedline does not read. Give a path, or a plain "
+                "s3:// or gs:// URL"
+            )
+        return self.base / path
 
 
 @dataclass

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from crc32c import crc32c
 
+from feedline_loader.buckets.objects import at_once
+from feedline_loader.buckets.urls import is_url
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.buffers import borrow
 from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, mask
@@ -36,6 +38,11 @@ class Reader:
     def __init__(self, index: Index, context: SourceContext) -> None:
         self._index, self._context = index, context
         self._files: dict[int, _OpenFile] = {}
+        self._in_buckets = {
+            number
+            for number, shard in enumerate(index.shards)
+            if is_url(shard.path) and number not in index.unpacked
+        }
 
     def locate(self, ids: Ids) -> tuple[list[int], list[int]]:
         """Each id's shard number, and its number within that shard."""
@@ -48,6 +55,7 @@ class Reader:
         index = self._index
         lengths = index.lengths[ids].tolist()
         buffer = self._buffer(sum(lengths) + OVERHEAD * len(lengths))
+        fetched = self._fetch(ids) if self._in_buckets else iter(())
         file_number, end = -1, 0
         for number, offset, length, checksum in zip(
             self.locate(ids)[0],
@@ -56,6 +64,9 @@ class Reader:
             index.checksums[ids].tolist(),
             strict=True,
         ):
+            if number in self._in_buckets:
+                yield _verified(memoryview(next(fetched)), checksum)
+                continue
             if number != file_number:
                 file, file_number = self._files.get(number) or self._open(number), number
             start, end = end, end + length + OVERHEAD
@@ -66,6 +77,24 @@ class Reader:
 
     def close(self) -> None:
         self._files.clear()
+
+    def _fetch(self, ids: Ids) -> Iterator[bytes]:
+        """Those of the records that lie in buckets, in order."""
+        index = self._index
+        starts = index.offsets[ids]
+        ends = starts + index.lengths[ids] + OVERHEAD
+
+        def fetch(place: tuple[int, int, int]) -> bytes:
+            number, start, end = place
+            shard = index.shards[number]
+            try:
+                return self._context.roots.fetch_part(shard.path, start, end, shard.stamp[1])
+            except OSError as error:
+                self._refuse_if_changed(number)
+                raise unreadable(shard.path, error) from error
+
+        places = zip(self.locate(ids)[0], starts.tolist(), ends.tolist(), strict=True)
+        return iter(at_once(fetch, [place for place in places if place[0] in self._in_buckets]))
 
     def _buffer(self, size: int) -> memoryview:
         if size > (limit := self._context.limits.max_batch_bytes):
@@ -116,7 +145,11 @@ def _read(record: memoryview, handle: int, offset: int, checksum: int) -> memory
             done += more
     except OSError as error:
         return f"the record cannot be read ({error.strerror})"
-    if HEADER.unpack_from(record) != (done - OVERHEAD, mask(crc32c(record[:8]))):
+    return _verified(record, checksum)
+
+
+def _verified(record: memoryview, checksum: int) -> memoryview | str:
+    if HEADER.unpack_from(record) != (len(record) - OVERHEAD, mask(crc32c(record[:8]))):
         return "the checksum of the record's length is wrong"
     payload = record[_PAYLOAD]
     # The index's checksum must match too, so that no other record can pass for this one.

@@ -1,5 +1,6 @@
 """Which files a TFRecord source means."""
 
+import itertools
 import os
 import re
 import stat
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from feedline_loader.buckets.urls import is_url
 from feedline_loader.roots import Roots
 from feedline_loader.sources.tfrecord.compression import HEAD_BYTES, unpacked_head
 from feedline_loader.sources.tfrecord.framing import starts_with_header
@@ -46,8 +48,7 @@ def looks_like_tfrecord(path: Path, roots: Roots) -> bool:
     if _SHARD_NAME.search(path.name) and not path.name.startswith("._"):
         return True
     try:
-        with open(roots.open(path), "rb", buffering=0) as file:
-            head = file.read(HEAD_BYTES)
+        head = roots.start_of(path, HEAD_BYTES)
     except OSError:
         return False
     return starts_with_header(unpacked_head(head) or head)
@@ -55,11 +56,13 @@ def looks_like_tfrecord(path: Path, roots: Roots) -> bool:
 
 def find_shards(patterns: Sequence[Path], roots: Roots) -> list[Shard]:
     """The shards of files, folders and globs, each once, sorted by name."""
+    roots = roots.snapshot()
     try:
         paths = {path for pattern in patterns for path in _expand(pattern, roots)}
-        common = os.path.commonpath({path.parent for path in paths}).rstrip("/")
+        levels = zip(*(path.parent.parts for path in paths), strict=False)
+        common = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
         shards = [
-            Shard(str(path)[len(common) + 1 :], path, stamp_of(path, roots)) for path in paths
+            Shard("/".join(path.parts[common:]), path, stamp_of(path, roots)) for path in paths
         ]
     except OSError as error:
         raise unreadable(error.filename, error) from error
@@ -91,15 +94,17 @@ def naming_warnings(shards: Sequence[Shard]) -> Iterator[str]:
 def _expand(pattern: Path, roots: Roots) -> list[Path]:
     pattern = pattern.absolute()
     real = roots.resolve(pattern)
-    if ".." in pattern.parts:
+    if is_url(pattern):
+        pattern = real
+    elif ".." in pattern.parts:
         # Names must not depend on the way that was taken to the folder.
         last = len(pattern.parts) - pattern.parts[::-1].index("..")
         pattern = Path(*pattern.parts[:last]).resolve().joinpath(*pattern.parts[last:])
-    if real.is_dir():
+    if is_folder := roots.is_folder(real):
         listing = roots.listdir(pattern)
         names = listing.files + listing.outside
         files = [pattern / name for name in sorted(names) if not name.startswith(".")]
-    elif real.exists():
+    elif roots.exists(real):
         return [pattern]
     elif not (matches := roots.glob(pattern)):
         raise SourceError(f"No file or folder matches {str(pattern)!r}. Check the path")
@@ -110,7 +115,7 @@ def _expand(pattern: Path, roots: Roots) -> list[Path]:
     for path in files:
         if _family(path) not in families and looks_like_tfrecord(path, roots):
             families.add(_family(path))
-    if not families and not real.is_dir() and files:
+    if not families and not is_folder and files:
         return files  # Reading them tells what they are.
     if not families:
         raise SourceError(

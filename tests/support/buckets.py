@@ -1,0 +1,149 @@
+"""moto's S3 server on loopback, behind a relay that notes requests and can spoil answers."""
+
+import contextlib
+import http.client
+import itertools
+import logging
+import os
+import threading
+import time
+from collections import deque
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec.config
+import pytest
+import s3fs
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
+from moto.server import ThreadedMotoServer
+
+from feedline_loader.buckets.objects import Objects
+from feedline_loader.roots import Roots
+from feedline_loader.sources import SourceContext, open_source
+
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def only_loopback(endpoint):
+    """Dummy credentials, one endpoint, and no look-up of settings or metadata anywhere."""
+    settings = {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "STORAGE_EMULATOR_HOST": endpoint,
+        "FSSPEC_CONFIG_DIR": os.devnull,
+        "FSSPEC_GS_TOKEN": "anon",
+        "NO_GCE_CHECK": "true",
+        "GCSFS_NO_TELEMETRY": "true",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "FSSPEC_", "GOOGLE_")) or name.upper().endswith("_PROXY"):
+                patch.delenv(name)
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        for protocol, options in {"s3": {}, "s3a": {}, "gcs": {}, "gs": {"token": "anon"}}.items():
+            patch.setitem(fsspec.config.conf, protocol, options)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield
+
+
+@contextlib.contextmanager
+def s3_server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        yield server.get_host_and_port()[1]
+    finally:
+        server.stop()
+
+
+class Bucket:
+    """A new one, filled behind the server's back, which is much quicker."""
+
+    def __init__(self):
+        self.name = f"bucket-{next(_numbers)}"
+        self.url = f"s3://{self.name}"
+        self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
+        self._backend.create_bucket(self.name, "us-east-1")
+
+    def put(self, key, data=None):
+        self._backend.put_object(self.name, key, key.encode() if data is None else data)
+
+    def remove(self, key):
+        self._backend.delete_object(self.name, key)
+
+    def copy(self, folder, prefix):
+        for path in filter(os.path.isfile, folder.rglob("*")):
+            self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+
+
+class HttpRelay(ThreadingHTTPServer):
+    """Each of `faults` spoils one answer: "drop", "cut" or a status. `delay` holds all back."""
+
+    request_queue_size = 256
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), _Forward)
+        self.port, self.url = port, f"http://127.0.0.1:{self.server_port}"
+        self.reset()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def reset(self):
+        self.faults, self.delay = deque(), 0
+        self.seen, self.waiting, self.most_waiting = [], set(), 0
+
+    def statuses(self):
+        """Of the requests since the last call."""
+        seen, self.seen = self.seen, []
+        return [status for _, status in seen]
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _Forward(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        relay, fault = self.server, None
+        with contextlib.suppress(IndexError):
+            fault = relay.faults.popleft()
+        relay.waiting.add(self)
+        relay.most_waiting = max(relay.most_waiting, len(relay.waiting))
+        time.sleep(relay.delay)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", relay.port)) as store:
+            store.request(self.command, self.path, headers=dict(self.headers))
+            reply = store.getresponse()
+            status, headers, body = reply.status, reply.getheaders(), reply.read()
+        relay.waiting.remove(self)
+        if isinstance(fault, int):
+            status, headers, body = fault, [("Content-Length", "0")], b""
+        relay.seen.append((f"{self.command} {self.path}", status))
+        self.close_connection = fault in ("drop", "cut")
+        if fault != "drop":
+            self.send_response_only(status)
+            for name, value in headers:
+                if name.lower() != "connection":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+def opened_in(spec, roots, cache_dir, cache_bytes=0, patience=20, **options):
+    gate = Roots(roots, Objects(cache_dir, cache_bytes, patience))
+    return open_source(spec, SourceContext(gate, gate.paths[0], cache_dir, **options))
