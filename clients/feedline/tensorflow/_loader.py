@@ -20,6 +20,8 @@ from feedline_protocol.errors import FeedlineError, RecipeError
 MOST_PULLED_BY_A_PROBE = 32
 """A look at the first batch also pulls all that TensorFlow prefetches behind it."""
 
+# More than these are a loop of short epochs, which must not train on the same batches for ever.
+_MOST_LOOKS_IN_A_ROW = 3
 _SECONDS_FOR_THREADS_TO_LEAVE = 0.1
 _exiting = threading.Event()
 _in_use: "weakref.WeakSet[DatasetLoader]" = weakref.WeakSet()
@@ -39,6 +41,7 @@ class DatasetLoader(feedline.Loader):
     """While a `LoaderState` watches a `fit`, how many of `steps` were trained on."""
     _start: _Start | None = None
     _ended_short = False
+    _looks_in_a_row = 0
 
     @property
     def steps_per_pass(self) -> int | None:
@@ -84,9 +87,12 @@ class DatasetLoader(feedline.Loader):
             start, self._start = self._start, None
             if start is None or (self.trained or 0) > start.steps:
                 return
-            is_brief = self.steps - start.steps <= MOST_PULLED_BY_A_PROBE
+            pulled = self.steps - start.steps
             is_finished = self._progress.place.ends_pass(self.repeat)
-            if start.is_keras_probe or (is_brief and not is_finished):
+            is_look = pulled <= MOST_PULLED_BY_A_PROBE and not is_finished
+            self._looks_in_a_row = self._looks_in_a_row + (pulled > 1) if is_look else 0
+            is_loop = pulled > 1 and self._looks_in_a_row > _MOST_LOOKS_IN_A_ROW
+            if start.is_keras_probe or (is_look and not is_loop):
                 self._progress.rewind(start.steps, start.place)
 
     def __iter__(self) -> Iterator[Any]:

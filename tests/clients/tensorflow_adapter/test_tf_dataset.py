@@ -114,6 +114,12 @@ def test_a_look_or_a_dropped_iterator_uses_up_no_epoch(numbered, server, epochs)
     assert flat(data) == epochs[5]
 
 
+def test_a_loop_of_short_epochs_moves_on(numbered, server, epochs):
+    data = dataset(numbered, server, output="label")
+    seen = [flat(data.take(2)) for _ in range(7)]
+    assert seen == [epochs[epoch][:8] for epoch in (0, 0, 0, 0, 1, 2, 3)]
+
+
 def test_an_iterator_outlives_its_data_set(numbered, server, epochs):
     batches = iter(dataset(numbered, server, output="label").prefetch(1))
     gc.collect()
