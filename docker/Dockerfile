@@ -1,0 +1,47 @@
+# From the repository's root: docker build --file docker/Dockerfile --tag feedline .
+
+FROM python:3.12-bookworm AS build
+WORKDIR /src
+COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
+COPY protocol protocol
+COPY loader loader
+COPY server server
+COPY clients clients
+RUN python3 -m venv /src/.venv \
+    && /src/.venv/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+COPY constraints.txt /wheels/
+
+
+# All that a trainer's image needs.
+FROM python:3.12-slim-bookworm AS client
+COPY --from=build /wheels /wheels
+ENV PATH=/opt/feedline/bin:$PATH
+RUN python3 -m venv /opt/feedline \
+    && pip install --no-cache-dir --constraint /wheels/constraints.txt /wheels/*.whl
+# Whichever user the container is given, it needs no entry in the password file.
+ENV HOME=/tmp USER=feedline
+
+
+FROM client AS trainer
+# The version is in constraints.txt.
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint /wheels/constraints.txt torch
+COPY examples/train_pytorch.py /opt/feedline/
+USER 10002:10002
+ENTRYPOINT ["python3", "/opt/feedline/train_pytorch.py"]
+
+
+FROM client AS server
+# server-cuda12 for a driver older than CUDA 13; further extras follow after commas.
+ARG EXTRAS=server
+# A failed compile does not fail an install, so the last line looks for the tuned path.
+RUN set -- /wheels/*.whl \
+    && pip install --no-cache-dir --constraint /wheels/constraints.txt "$1[$EXTRAS]" \
+    && python3 -c "import feedline_loader.engines._kernel"
+# A new volume takes its folder's mode, and must suit any user.
+RUN install -d -m 1777 /var/cache/feedline /run/feedline && install -d /data
+ENV FEEDLINE_ROOT=/data FEEDLINE_CACHE_DIR=/var/cache/feedline
+USER 10001:10001
+HEALTHCHECK --interval=10s --timeout=20s --start-period=60s CMD ["feedline", "status"]
+ENTRYPOINT ["feedline"]
+CMD ["serve"]

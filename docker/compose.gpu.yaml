@@ -1,0 +1,17 @@
+# DATA=/my/photos docker compose -f compose.yaml -f compose.gpu.yaml up
+x-one-gpu: &one-gpu
+  resources:
+    reservations:
+      devices:
+        - driver: nvidia
+          device_ids: ["${GPU:-0}"]
+          capabilities: [gpu]
+
+services:
+  server:
+    environment:
+      FEEDLINE_DEVICE: gpu
+    deploy: *one-gpu
+
+  trainer:
+    deploy: *one-gpu
