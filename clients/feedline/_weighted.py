@@ -49,4 +49,4 @@ class WeightedEpochs:
             self._line = (epoch, self._members[order], np.cumsum(self._weights[order]))
         _, ids, ends = self._line
         places = (points + unit_floats(mix(key, 0))) * (ends[-1] / count)
-        return ids[np.minimum(np.searchsorted(ends, places, side="right"), len(ids) - 1)]
+        return ids.take(np.searchsorted(ends, places, side="right"), mode="clip")

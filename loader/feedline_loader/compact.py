@@ -1,5 +1,7 @@
 """Which image fields can stay uint8 until the last moment, and what finishes them exactly."""
 
+from typing import Literal, cast
+
 import numpy as np
 
 from feedline_loader.engines.base import Engine
@@ -20,7 +22,8 @@ def finishing_for(view: View, engine: Engine) -> Finishing | None:
     levels = probe.allocate(np.empty)
     engine.runner()(ImageJob([ramp], None, {"": probe}, size), {"": levels})
     table = levels[0][:, 0] if finish.planar else levels[0][0].T
-    return Finishing(finish.dtype, finish.planar, finish.scale, finish.shift, table.tobytes())
+    dtype = cast(Literal["float16", "float32"], finish.dtype)
+    return Finishing(dtype, finish.planar, finish.scale, finish.shift, table.tobytes())
 
 
 def as_uint8(view: View) -> View:

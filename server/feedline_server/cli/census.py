@@ -10,10 +10,11 @@ import numpy as np
 
 from feedline_loader.failures import BadRows
 from feedline_loader.images.examine import Examined, examine
+from feedline_loader.images.masks import decode_mask
 from feedline_loader.limits import DataLimits
 from feedline_protocol.errors import SampleError
 from feedline_protocol.keyed import Ids
-from feedline_protocol.ops import Decode, RawPixels
+from feedline_protocol.ops import Decode, Mask, RawPixels
 from feedline_protocol.recipe import Recipe
 from feedline_server.cli.check_report import Duplicates, Fault, Report, Rotated, Sizes
 from feedline_server.cli.dataset import Dataset
@@ -49,7 +50,19 @@ class _Examiner:
                 label = column
         self.label = label if data.source.require(label, optional=True) else None
         shapes = [column for op in self.images.values() for column in op.extra_columns()]
-        self._columns = list(dict.fromkeys(filter(None, [*self.images, *shapes, self.label])))
+        self._masks = (
+            [
+                each.column or each.name
+                for each in recipe.fields
+                if any(isinstance(op, Mask) and not op.raw for op in each.ops)
+            ]
+            if recipe
+            else []
+        )
+        if recipe is None and data.source.require("mask", optional=True):
+            self._masks = ["mask"]
+        wanted = [*self.images, *shapes, *self._masks, self.label]
+        self._columns = list(dict.fromkeys(filter(None, wanted)))
 
     def __call__(self, ids: Ids) -> list[_Sample]:
         # Asking for a feature, even one that is absent, has each record parsed.
@@ -78,6 +91,14 @@ class _Examiner:
                 size = load_images(op, column, row, _MAX_PIXELS).sizes[0]
                 sample.images.append(Examined("raw pixels", *size.tolist()))
             sample.digest = sample.digest or hashlib.sha256(value).digest()[:_DIGEST_BYTES]
+        for mask in (values[column] for column in self._masks):
+            if isinstance(mask, bytes | memoryview):
+                size = decode_mask(mask, _MAX_PIXELS).shape
+                # Either way round, since a mask may be drawn on the upright image or the stored.
+                if sample.images and sorted(size) != sorted(
+                    (sample.images[0].height, sample.images[0].width)
+                ):
+                    raise SampleError(f"its mask is {size[1]}x{size[0]}, which is not its size")
         sample.label = values[self.label] if self.label else None
 
 

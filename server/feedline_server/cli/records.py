@@ -50,9 +50,8 @@ def _records(source: Source, ids: Ids) -> list[bytes | str]:
     if isinstance(source, TFRecordSource):
         stored = source.records(ids)
         return [each if isinstance(each, str) else frame_record(bytes(each)) for each in stored]
-    columns = [
-        each for each in ("image", "label", "class_name") if source.require(each, optional=True)
-    ]
+    wanted = ("image", "label", "class_name", "mask")
+    columns = [each for each in wanted if source.require(each, optional=True)]
     rows = source.read(ids, columns)
     records: list[bytes | str] = []
     for row, name in enumerate(source.names(ids)):
@@ -64,7 +63,13 @@ def _records(source: Source, ids: Ids) -> list[bytes | str]:
     return records
 
 
-def _example(name: bytes, image: bytes, label: Any = None, class_name: str | None = None) -> bytes:
+def _example(
+    name: bytes,
+    image: bytes,
+    label: Any = None,
+    class_name: str | None = None,
+    mask: bytes | None = None,
+) -> bytes:
     found, _ = measure(image, DataLimits().max_pixels)
     features: dict[str, Any] = {
         "image/encoded": image,
@@ -77,4 +82,6 @@ def _example(name: bytes, image: bytes, label: Any = None, class_name: str | Non
         features["image/class/label"] = np.ravel(label)
     if class_name is not None:
         features["image/class/text"] = class_name.encode(errors="surrogateescape")
+    if mask is not None:
+        features["image/segmentation/class/encoded"] = mask
     return encode_example(features)

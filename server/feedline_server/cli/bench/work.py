@@ -89,6 +89,8 @@ def restate(recipe: Recipe, scratch: Path) -> Work:
         spec = recipe.source
         if isinstance(spec, sources.Auto):
             spec = identify(spec, context)
+        if isinstance(spec, sources.Mix):
+            raise BenchError("The other loaders cannot mix sources. Leave --compare out.")
         data = (
             _shards(spec, source, context)
             if isinstance(spec, sources.TFRecord)
