@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from feedline._shaping import Output, Shaper
 from feedline._state import Identity, read_state, write_state
 from feedline._tally import Tally, warn
 from feedline._transport.connection import Connection
+from feedline._transport.roster import ServerSpec
 from feedline._transport.target import Target
 from feedline_protocol.errors import RecipeError, StateError
 from feedline_protocol.framing import text_of
@@ -39,7 +40,8 @@ class Loader:
 
     Args:
         recipe: A Recipe, or the name of one in the server's configuration file.
-        server: An address or a list of them. By default FEEDLINE_SERVER, or else a private server.
+        server: An address, a list of them, or what gives the current ones: a function, or an
+            object with `addresses()`. By default FEEDLINE_SERVER, or else a private server.
         rank, world_size: By default found at first use, from the framework or the launcher.
         start_epoch: The first epoch.
         repeat: How many epochs one `for` joins; None is for ever.
@@ -67,7 +69,7 @@ class Loader:
     def __init__(
         self,
         recipe: Recipe | str,
-        server: str | Sequence[str] | None = None,
+        server: ServerSpec | None = None,
         *,
         rank: int | None = None,
         world_size: int | None = None,

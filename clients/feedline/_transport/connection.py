@@ -16,6 +16,7 @@ from feedline._tally import warn
 from feedline._transport.dispatch import Dispatcher
 from feedline._transport.link import SUSPECT_SECONDS, Job
 from feedline._transport.private import PrivateServer
+from feedline._transport.roster import Roster
 from feedline._transport.target import Target
 from feedline._transport.unpacking import Answer
 from feedline_protocol.errors import ServerUnavailableError
@@ -39,11 +40,11 @@ class Connection:
         self._process = os.getpid()
         self._numbers = itertools.count()
         private = None
-        if not target.addresses:
+        if target.is_private:
             private = PrivateServer.acquire(target.server_options, node_ranks(ranks))
-        addresses = (private.address,) if private else target.addresses
+        roster = Roster((private.address,)) if private else target.roster()
         opening = {"recipe": recipe.to_dict(), "base": target.working_folder if private else None}
-        self._dispatcher = Dispatcher(addresses, opening, target, private, expected)
+        self._dispatcher = Dispatcher(roster, opening, target, private, expected)
         self._thread = threading.Thread(target=self._dispatcher.run, name="feedline", daemon=True)
         self._thread.start()
 
@@ -92,18 +93,19 @@ class Connection:
             waited = (
                 waited + _POLL_SECONDS
                 if waited
-                else max(_POLL_SECONDS, min(*silences, SUSPECT_SECONDS))
+                else max(_POLL_SECONDS, min(*silences or [0], SUSPECT_SECONDS))
             )
-            addresses = ", ".join(link.address for link in links)
+            roster = self._dispatcher.roster
             cause = next(filter(None, (link.refusal or link.line.doubt() for link in links)), None)
+            cause = cause or roster.trouble
             if waited >= self._timeout:
                 raise cause or ServerUnavailableError(
-                    f"No server has answered at {addresses} for {self._timeout:g} seconds. "
+                    f"No server has answered at {roster} for {self._timeout:g} seconds. "
                     "Start one with `feedline serve`, check the address, or raise timeout=."
                 )
             if waited >= _QUIET_SECONDS and not has_said_so:
                 has_said_so = True
-                news = cause or f"No server answers at {addresses}."
+                news = cause or f"No server answers at {roster}."
                 warn(f"{news} Waiting up to {self._timeout:g} seconds.")
 
     def close(self) -> None:

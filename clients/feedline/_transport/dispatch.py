@@ -12,10 +12,11 @@ import zmq
 from feedline._state import data_differences
 from feedline._transport.link import Job, Link
 from feedline._transport.private import PrivateServer
+from feedline._transport.roster import Roster
 from feedline._transport.target import Target
 from feedline._transport.unpacking import Answer
 from feedline_protocol import messages
-from feedline_protocol.errors import FeedlineError, ServerError, StateError
+from feedline_protocol.errors import FeedlineError, RecipeError, ServerError, StateError
 
 _TICK_SECONDS = 0.25
 _SECONDS_FOR_LATE_SERVERS = 1.0
@@ -26,7 +27,7 @@ class Dispatcher:
 
     def __init__(
         self,
-        addresses: tuple[str, ...],
+        roster: Roster,
         opening: dict[str, Any],
         target: Target,
         private: PrivateServer | None,
@@ -37,6 +38,9 @@ class Dispatcher:
         self.progress: messages.Progress | None = None
         self.failure: FeedlineError | None = None
         """Why no batch will ever come."""
+        self.roster = roster
+        self._opening, self._target = opening, target
+        self._trouble_is_known = False
         self._private = private
         self._expected = expected
         self._submitted: deque[Job] = deque()
@@ -47,7 +51,8 @@ class Dispatcher:
         self._rope.setblocking(False)
         # A context of its own, since a shared one would not survive a fork.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self.links = [Link(self._context, each, opening, target, self) for each in addresses]
+        self.links = [Link(self._context, each, opening, target, self) for each in roster.addresses]
+        """Replaced and never changed, since other threads read it."""
 
     def submit(self, job: Job) -> None:
         self._submitted.append(job)
@@ -63,9 +68,11 @@ class Dispatcher:
 
     def run(self) -> None:
         try:
+            self.roster.follow(self.wake)
             last_tick = time.monotonic()
             while not self._stopping:
                 self._poll()
+                self._follow_roster()
                 if (elapsed := time.monotonic() - last_tick) >= _TICK_SECONDS:
                     # If this process was the one that stood still, the servers are not to blame.
                     self._tick(min(elapsed, 2 * _TICK_SECONDS))
@@ -130,6 +137,27 @@ class Dispatcher:
             if link.line.socket in ready:
                 link.receive()
 
+    def _follow_roster(self) -> None:
+        listed, trouble = self.roster.addresses, self.roster.trouble
+        if isinstance(trouble, RecipeError) and not self.links and not self.dataset.done():
+            raise trouble
+        if trouble and self.links and not self._trouble_is_known:
+            self.notice(f"{trouble} The servers that are known stay in use.")
+        self._trouble_is_known = trouble is not None
+        known = {link.address for link in self.links}
+        for address in [each for each in listed if each not in known]:
+            link = Link(self._context, address, self._opening, self._target, self)
+            self.links = [*self.links, link]
+        # One that is no longer listed works on until one that is can take over.
+        has_relief = not listed or any(
+            each.is_ready for each in self.links if each.address in listed
+        )
+        for link in self.links:
+            if link.address not in listed and (has_relief or not link.is_ready):
+                self.links = [each for each in self.links if each is not link]
+                self.on_abandoned(list(link.jobs.values()))
+                link.close()
+
     def _tick(self, seconds: float) -> None:
         if self._private is not None and (news := self._private.revive()):
             self.notice(news)
@@ -151,7 +179,7 @@ class Dispatcher:
                     self.dataset.set_result(opened.dataset)
                     for link in late:
                         self.notice(f"The server at {link.address} does not answer.")
-        elif len(refusals) == len(self.links) and isinstance(refusals[0], StateError):
+        elif refusals and len(refusals) == len(self.links) and isinstance(refusals[0], StateError):
             raise refusals[0]
 
     def _assign(self) -> None:
@@ -182,6 +210,7 @@ class Dispatcher:
                     idle.fetch(job)
 
     def _shut_down(self) -> None:
+        self.roster.stop()
         unanswered = [*self._waiting, *self._submitted.copy()]
         for link in self.links:
             unanswered += link.jobs.values()

@@ -1,22 +1,20 @@
 """Which servers a loader talks to, and how."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from feedline._transport.roster import Directory, LookUp, Roster, ServerSpec, checked
 from feedline_protocol.errors import AccessError, RecipeError
 from feedline_protocol.keys import ClientKey, decode_key
-
-_ADDRESS = re.compile(r"tcp://[^/\s]+:\d+|ipc://.+")
 
 
 @dataclass(frozen=True)
 class Target:
     addresses: tuple[str, ...]
-    """Empty for a private server."""
+    """As they were given. Empty for a private server, and with `look_up`."""
     server_options: dict[str, Any]
     timeout: float
     shared_memory: bool
@@ -25,26 +23,35 @@ class Target:
     compact: bool | None = None
     """Whether images travel as uint8. By default they do unless they are in shared memory."""
     finishes_on_device: bool = False
+    look_up: LookUp | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return not self.addresses and self.look_up is None
+
+    def roster(self) -> Roster:
+        return Roster(self.addresses, self.look_up)
 
     @classmethod
     def of(
         cls,
-        server: str | Sequence[str] | None,
+        server: ServerSpec | None,
         server_options: Mapping[str, Any] | None,
         timeout: float,
         shared_memory: bool,
         key: str | os.PathLike[str] | None,
     ) -> "Target":
+        addresses: tuple[str, ...] = ()
+        look_up: LookUp | None = None
         if server is None:
             listed = os.environ.get("FEEDLINE_SERVER", "").split(",")
-            addresses = [address.strip() for address in listed if address.strip()]
-        elif not (addresses := [server] if isinstance(server, str) else list(server)):
+            addresses = checked(address.strip() for address in listed if address.strip())
+        elif isinstance(server, Directory):
+            look_up = server.addresses
+        elif callable(server):
+            look_up = server
+        elif not (addresses := checked(server)):
             raise RecipeError("server is an empty list. Name one, or pass None for a private one.")
-        for address in addresses:
-            if not _ADDRESS.fullmatch(address):
-                raise RecipeError(
-                    f"{address!r} is not a server address. Write tcp://HOST:PORT or ipc://PATH."
-                )
         if server is not None and server_options:
             raise RecipeError(
                 "server_options set up a private server, but server= names another. "
@@ -54,9 +61,14 @@ class Target:
             raise RecipeError(f"timeout must be more than 0 seconds, but is {timeout}.")
         options = {name.replace("-", "_"): value for name, value in (server_options or {}).items()}
         # A private server has none: only its owner can open its socket.
-        client_key = _read_key(key or os.environ.get("FEEDLINE_KEY")) if addresses else None
-        unique = tuple(dict.fromkeys(addresses))
-        return cls(unique, options, timeout, shared_memory, os.getcwd(), client_key)
+        client_key = None
+        if not key and hasattr(server, "key"):
+            own = server.key
+            client_key = own if isinstance(own, ClientKey) else _read_key(own)
+        elif addresses or look_up is not None:
+            client_key = _read_key(key or os.environ.get("FEEDLINE_KEY"))
+        folder = os.getcwd()
+        return cls(addresses, options, timeout, shared_memory, folder, client_key, look_up=look_up)
 
 
 def _read_key(path: str | os.PathLike[str] | None) -> ClientKey | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspore.dataset import GeneratorDataset
 
+from feedline._transport.roster import ServerSpec
 from feedline.mindspore._columns import column_names_of, row_of, tensor_of
 from feedline.mindspore._loader import SharedLoader
 from feedline.mindspore._reading import EpochIterator, PipelineSource
@@ -15,7 +16,7 @@ from feedline_protocol.recipe import Recipe
 
 def dataset(
     recipe: Recipe | str,
-    server: str | Sequence[str] | None = None,
+    server: ServerSpec | None = None,
     *,
     column_names: Sequence[str] | None = None,
     **options: Any,

@@ -1,11 +1,12 @@
 """A loader as a tf.data.Dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from feedline._shaping import Output, arrange
+from feedline._transport.roster import ServerSpec
 from feedline.tensorflow._loader import DatasetLoader
 from feedline.tensorflow._tensors import ROW_SPECS, spec_of, value_for
 from feedline_protocol.errors import RecipeError
@@ -17,7 +18,7 @@ _kept: list[Any] = []
 
 def dataset(
     recipe: Recipe | str,
-    server: str | Sequence[str] | None = None,
+    server: ServerSpec | None = None,
     *,
     input_context: Any = None,
     output_signature: Any = None,

@@ -1,6 +1,6 @@
 """A stand-in for DataLoader."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 import feedline
 from feedline._sampler import InBatches
+from feedline._transport.roster import ServerSpec
 from feedline.torch._upload import Uploader, arrived
 from feedline.torch._views import DatasetView, SamplerView
 from feedline_protocol.recipe import Recipe
@@ -24,7 +25,7 @@ class Loader(feedline.Loader):
     def __init__(
         self,
         recipe: Recipe | str,
-        server: str | Sequence[str] | None = None,
+        server: ServerSpec | None = None,
         *,
         device: torch.device | str | int | None = None,
         **options: Any,

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ import typer
 from rich.console import Console
 
 from feedline._transport.asking import status_of
+from feedline._transport.roster import resolve
 from feedline._transport.target import Target
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.keys import ClientKey
@@ -50,13 +52,12 @@ def status(
     addresses, client_key = _whom_to_ask(server or None, key, timeout)
     look = partial(_look, key=client_key, timeout=timeout)
     if not watch:
-        with ThreadPoolExecutor(len(addresses)) as pool:
-            reports = list(pool.map(look, addresses))
+        reports = _look_at_all(addresses, look)
         _show(reports, as_json)
         raise typer.Exit(0 if all(each["state"] == "serving" for each in reports) else UNHEALTHY)
-    with suppress(KeyboardInterrupt), ThreadPoolExecutor(len(addresses)) as pool:
+    with suppress(KeyboardInterrupt):
         while True:
-            reports = list(pool.map(look, addresses))
+            reports = _look_at_all(addresses, look)
             if not as_json:
                 Console().clear()
             _show(reports, as_json)
@@ -76,6 +77,20 @@ def _whom_to_ask(
     if options.keys and key is None:
         return target.addresses, Keyring(Path(options.keys)).own_client_key()
     return target.addresses, target.key
+
+
+def _look_at_all(
+    addresses: tuple[str, ...], look: Callable[[str], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """A name stands for all the servers behind it."""
+    servers, unknown = list[str](), []
+    for address in addresses:
+        try:
+            servers += resolve(address)
+        except FeedlineError as error:
+            unknown.append({"address": address, "state": "unreachable", "error": str(error)})
+    with ThreadPoolExecutor(max(1, len(servers))) as pool:
+        return [*pool.map(look, dict.fromkeys(servers)), *unknown]
 
 
 def _look(address: str, key: ClientKey | None, timeout: float) -> dict[str, Any]:
