@@ -118,6 +118,7 @@ class _Forward(BaseHTTPRequestHandler):
         relay, fault = self.server, None
         with contextlib.suppress(IndexError):
             fault = relay.faults.popleft()
+        relay.latest = self.client_address, self.headers
         relay.waiting.add(self)
         relay.most_waiting = max(relay.most_waiting, len(relay.waiting))
         time.sleep(relay.delay)

@@ -14,7 +14,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
+from typing import BinaryIO, Protocol
 from urllib.parse import quote, urlsplit
 
 from feedline_loader.buckets.store import (
@@ -32,6 +32,7 @@ from feedline_loader.buckets.store import (
 # Temporary credentials are renewed ten minutes before they expire.
 _EXAMPLE_SECONDS = 120
 _PAUSE_SECONDS = 2
+_LONGEST_LINE = 1 << 16
 _SCOPE = re.compile(r"AWS4-HMAC-SHA256 Credential=[^,]*/\d{8}/([^/]+)/s3/aws4_request,")
 _NO_BODY = hashlib.sha256().hexdigest()
 
@@ -77,7 +78,7 @@ class Signer:
 
 @dataclass(frozen=True)
 class _Route:
-    secure: bool
+    tls: ssl.SSLContext | None
     host: str
     top: str
     signer: Signer | None
@@ -88,9 +89,9 @@ class _Route:
         try:
             return self.idle.pop()
         except IndexError:
-            if self.secure:
+            if self.tls:
                 return http.client.HTTPSConnection(
-                    self.host, timeout=SILENT_SECONDS, context=_tls()
+                    self.host, timeout=SILENT_SECONDS, context=self.tls
                 )
             return http.client.HTTPConnection(self.host, timeout=SILENT_SECONDS)
 
@@ -113,7 +114,9 @@ class DirectReads:
         signer = Signer(credentials, scope[1]) if scope and credentials else None
         idle = self._route.idle if self._route and self._route.host == host else deque()
         top, expires = path.removesuffix(quote(key)), time.monotonic() + _EXAMPLE_SECONDS
-        self._route = _Route(scheme == "https", host, top, signer, idle, expires)
+        self._route = _Route(
+            _tls() if scheme == "https" else None, host, top, signer, idle, expires
+        )
 
     def ask(self, method: str, key: str, ask: Ask) -> Answer | None:
         """None leaves the request to s3fs."""
@@ -141,23 +144,43 @@ class DirectReads:
 def _exchange(
     route: _Route, connection: http.client.HTTPConnection, method: str, path: str, ask: Ask
 ) -> Answer:
-    headers = ask.headers()
+    headers = {"host": route.host, **ask.headers()}
     if route.signer:
         moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         headers |= route.signer.headers(method, route.host, path, moment)
-    connection.request(method, path, headers=headers)
-    with connection.getresponse() as reply:
-        if reply.status not in (200, 206):
-            reply.read()
-            if reply.status == 304:
-                return Answer(Entry(0, ask.unless), None)
-            raise failure_for(reply.status, reply.reason)
-        fields = {name.lower(): value for name, value in reply.headers.raw_items()}
-        length = int(fields.get("content-length", ""))
-        data = reply.read() if length <= ask.most else None
-        if data is None and method == "GET":
-            connection.close()
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    if connection.sock is None:
+        connection.connect()
+    # http.client's own handling of headers would be a third of a read's cost.
+    connection.sock.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode())
+    with connection.sock.makefile("rb") as reply:
+        status, fields = _head_of(reply)
+        has_body = method == "GET" and status != 304
+        found = status in (200, 206)
+        length = int(fields["content-length"]) if found else 0
+        data = reply.read(length) if found and has_body and length <= ask.most else None
+    if data is not None and len(data) < length:
+        raise http.client.IncompleteRead(data)
+    if (has_body and data is None) or fields.get("connection") == "close":
+        connection.close()
+    if status == 304:
+        return Answer(Entry(0, ask.unless), None)
+    if not found:
+        raise failure_for(status, "")
     return Answer(Entry(whole_size(fields, length), fields.get("etag", "").strip('"')), data)
+
+
+def _head_of(reply: BinaryIO) -> tuple[int, dict[str, str]]:
+    start, fields = reply.readline(_LONGEST_LINE), {}
+    while (line := reply.readline(_LONGEST_LINE)) != b"\r\n":
+        name, value = line.decode("latin-1").split(":", 1)
+        fields[name.lower()] = value.strip()
+    if not start.startswith(b"HTTP/1.1 "):
+        raise http.client.BadStatusLine(repr(start))
+    status = int(start[9:12])
+    if status < 300 and ("transfer-encoding" in fields or "content-length" not in fields):
+        raise Refusal("the answer does not give its length")
+    return status, fields
 
 
 @cache

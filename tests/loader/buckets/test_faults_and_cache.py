@@ -88,6 +88,19 @@ def test_a_spoilt_or_unwritable_cache_only_misses(tmp_path):
     assert beneath_a_file.get("a") is None
 
 
+def test_later_reads_go_directly_over_a_kept_connection(bucket, relay, tmp_path):
+    bucket.put("a b+é.jpg", b"content")
+    source = opened_in(Items(["a b+é.jpg"]), [bucket.url], tmp_path)
+    requests = []
+    for _ in range(2):
+        assert column(source, "image") == [b"content"]
+        requests.append(relay.latest)
+    (first_peer, _), (peer, headers) = requests
+    assert peer == first_peer
+    assert "User-Agent" not in headers
+    assert "/us-east-1/s3/aws4_request" in headers["Authorization"]
+
+
 @pytest.mark.parametrize("token", [None, "session"])
 def test_direct_reads_are_signed_as_botocore_signs(token):
     credentials, path = Credentials("dummy", "secret", token), "/bucket/a%20b%2B%C3%A9~.jpg"
