@@ -1,6 +1,7 @@
 """The image's own steps, from a wheel built outside the checkout to a server that stops."""
 
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -23,10 +24,17 @@ with feedline.Loader(feedline.presets.imagenet_eval(".", batch_size=8)) as loade
 """
 
 
+def room_in_memory():
+    """DALI is quicker to unpack and to delete there."""
+    found = os.statvfs("/dev/shm")
+    is_usable = found.f_bavail * found.f_frsize > 6 << 30 and not found.f_flag & os.ST_NOEXEC
+    return "/dev/shm" if is_usable else None
+
+
 @pytest.fixture(scope="module")
 def image(photos):
     # pytest's own temporary folders are closed to other users.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=room_in_memory()) as folder:
         image = Image(Path(folder))
         image.build("build")
         shutil.rmtree(image.root / "src")
