@@ -3,9 +3,11 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+from feedline._ahead import Ahead
 from feedline._peers import PeerCheck
 from feedline._prefetch import Prefetch, Request
 from feedline._progress import Progress
@@ -34,7 +36,7 @@ class Feed:
         self.schedule = schedule
         self._connection = connection
         self._shape = shape
-        self._ahead = ThreadPoolExecutor(1, "feedline-ahead") if shape_ahead else None
+        self._ahead = Ahead() if shape_ahead else None
         self._num_samples = num_samples
         self._repeat = repeat
         self._prefetch = prefetch
@@ -80,11 +82,17 @@ class Feed:
     def close(self) -> None:
         self._parked = None
         if self._ahead is not None:
-            self._ahead.shutdown(wait=False, cancel_futures=True)
+            self._ahead.close()
 
     def _finish(self, request: Request, tally: Tally) -> Any:
         began = time.perf_counter()
-        answer = self._connection.wait(request.answer)
+        try:
+            answer = self._connection.wait(request.answer)
+        except BaseException:
+            # It has left the window, and the steps of the next `for` would queue up behind it.
+            if os.getpid() == self._process:
+                request.answer.cancel()
+            raise
         arrived = time.perf_counter()
         tally.record(request.step, answer, arrived - began, self._num_samples)
         batch = request.shaped.result() if request.shaped else self._shape(request.step, answer)
@@ -115,7 +123,7 @@ class Feed:
         answer = self._connection.fetch(step.rows)
         shaped: Future[Any] | None = None
         if self._ahead is not None:
-            shaped = self._ahead.submit(lambda: self._shape(step, answer.result()))
+            shaped = self._ahead.submit(answer, partial(self._shape, step))
         return Request(step, answer, shaped)
 
     def _depth(self) -> int:

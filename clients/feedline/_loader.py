@@ -12,6 +12,7 @@ import numpy as np
 from feedline._feed import Feed
 from feedline._legend import Legend
 from feedline._named import named_recipe
+from feedline._numbers import whole_number
 from feedline._order import Order
 from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
@@ -96,8 +97,8 @@ class Loader:
                 "Make one with, say, presets.imagenet_train(path, batch_size=64)."
             )
         for name, value, least in (("repeat", repeat, 1), ("prefetch", prefetch, 0)):
-            if value is not None and value < least:
-                raise RecipeError(f"{name} must be None or at least {least}, but is {value}.")
+            if value is not None:
+                whole_number(f"{name}, if it is not None,", value, least)
         self.recipe = self._first_recipe = recipe
         self._size: Size | None = None
         self.transform = transform
@@ -206,7 +207,7 @@ class Loader:
         """With `strict=False`, a state of other data or another recipe is taken too."""
         place, size = read_state(state, self._identity(), strict, self.num_samples)
         self._progress.restore(place)
-        if size is not None:
+        if size != self._size:
             self.set_size(size)
 
     def rewind(self, steps: int) -> None:

@@ -1,10 +1,11 @@
 """Where a loader stands, and where its next `for` starts."""
 
-import operator
 from collections import deque
+from typing import SupportsIndex
 
+from feedline._numbers import whole_number
 from feedline._schedule import Place
-from feedline_protocol.errors import RecipeError, StateError
+from feedline_protocol.errors import StateError
 
 _STEPS_REMEMBERED = 4096
 
@@ -14,7 +15,7 @@ class Progress:
         self._repeat = repeat
         self._passes = 0
         self._pending: Place | None = None
-        self.restore(Place.start_of(_epoch_number(start_epoch)))
+        self.restore(Place.start_of(whole_number("start_epoch", start_epoch)))
 
     def restore(self, place: Place) -> None:
         self.steps = 0
@@ -22,7 +23,7 @@ class Progress:
         self._continue_from(place)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = _epoch_number(epoch)
+        epoch = whole_number("An epoch", epoch)
         pending = self._pending
         if pending is not None and epoch == pending.epoch:
             # If that epoch had ended, nothing is left of it: giving it again would repeat it.
@@ -63,9 +64,9 @@ class Progress:
 
     def place_after(self, steps: int) -> Place:
         oldest = self.steps - len(self._history) + 1
-        if not oldest <= steps <= self.steps:
+        if not isinstance(steps, SupportsIndex) or not oldest <= steps <= self.steps:
             raise StateError(
-                f"steps must be from {oldest} to {self.steps}, but is {steps}. It counts the "
+                f"steps must be from {oldest} to {self.steps}, but is {steps!r}. It counts the "
                 "batches trained on since this loader was made or its state was loaded."
             )
         return self._history[steps - oldest]
@@ -83,9 +84,3 @@ class Progress:
         self._pending = place
         self._epoch_was_asked_for = False
         self._passes += 1
-
-
-def _epoch_number(epoch: int) -> int:
-    if (number := operator.index(epoch)) < 0:
-        raise RecipeError(f"An epoch must be 0 or more, but is {epoch}.")
-    return number

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import NamedTuple
 
+from feedline._numbers import whole_number
 from feedline_protocol.errors import RecipeError
 
 
@@ -18,6 +19,8 @@ _WORLD_VARIABLES = (
     # Before Slurm's: mpirun inside a Slurm job passes on those of its own daemons.
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    # The step's count first: the shell of `salloc` is one task, in a job that has room for more.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
 _NODE_VARIABLES = (
@@ -36,6 +39,8 @@ def torch_ranks() -> Ranks | None:
 
 
 def find_ranks(rank: int | None, world_size: int | None, framework: Ranks | None) -> Ranks:
+    rank = None if rank is None else whole_number("rank", rank)
+    world_size = None if world_size is None else whole_number("world_size", world_size, 1)
     if rank is None or world_size is None:
         found = framework or _from_variables(_WORLD_VARIABLES)
         if found is None and world_size not in (None, 1):

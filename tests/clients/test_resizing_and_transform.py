@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from feedline import Loader, presets
 from feedline._resizing import at_size
 from support.batches import fingerprints, labels_only
-from support.servers import eventually
+from support.servers import Server, eventually
 
 
 def test_the_size_changes_between_epochs_and_the_place_is_kept(photos, server):
@@ -59,3 +61,36 @@ def test_a_transforms_error_is_raised_at_its_own_step(photos, server):
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert loader.steps == 2
+
+
+def test_a_state_from_before_a_change_of_size_brings_the_old_size_back(photos, server):
+    loader = Loader(presets.imagenet_train(photos, batch_size=4, size=16), server)
+    state, expected = loader.state_dict(), fingerprints(loader)
+    loader.set_size(24)
+    loader.load_state_dict(state)
+    assert fingerprints(loader) == expected
+
+
+ENDS_WITH_BATCHES_THAT_NEVER_COME = """
+import os, signal, sys, time
+from feedline import Loader, presets
+
+photos, address, server = sys.argv[1:]
+recipe = presets.imagenet_train(photos, batch_size=4, size=16)
+seen = []
+loader = Loader(recipe, address, transform=seen.append, repeat=None, prefetch=1)
+batches = iter(loader)
+next(batches)
+# The second batch is here once it has been transformed. The third will never be.
+while len(seen) < 2:
+    time.sleep(0.01)
+os.kill(int(server), signal.SIGKILL)
+next(batches)
+"""
+
+
+def test_a_trainer_exits_though_its_transform_waits_for_a_server_that_is_gone(photos):
+    with Server(photos) as own:
+        arguments = [str(photos), own.address, str(own.process.pid)]
+        program = [sys.executable, "-c", ENDS_WITH_BATCHES_THAT_NEVER_COME, *arguments]
+        assert subprocess.run(program, timeout=30).returncode == 0
