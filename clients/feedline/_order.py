@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline._weighted import WeightedEpochs
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sampling import Sampling
@@ -26,6 +27,13 @@ class Order:
         self.selection = select(recipe, source_count, part_counts)
         self._sampling = recipe.sampling or Sampling()
         self.count = self._sampling.epoch_size or self.selection.count
+        repeats = self._sampling.repeats
+        if repeats > 1 and not (recipe.shuffle or self._sampling.epoch_size):
+            raise RecipeError(
+                f"With repeats={repeats} and no shuffling, every epoch would hold only the first "
+                f"{math.ceil(self.count / repeats)} of the {self.count} samples. For all of them, "
+                f"give Sampling epoch_size={repeats * self.count}."
+            )
         self._recipe = recipe
         self._weighted = None
         if recipe.is_weighted:

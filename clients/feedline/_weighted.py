@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, mix, unit_floats
 from feedline_protocol.messages import NO_LABEL
 from feedline_protocol.recipe import Recipe
@@ -34,10 +35,17 @@ class WeightedEpochs:
             counted = self._groups if recipe.has_source_weights else classes
             self._weights = (labels != NO_LABEL) / np.bincount(counted)[counted]
         elif own is not None:
-            self._weights = np.array(own)[members]
+            self._weights = np.array(own, float)[members]
+            # Scaled by a power of two, which is exact, so that their sum cannot overflow.
+            self._weights = np.ldexp(self._weights, -np.frexp(self._weights.max())[1])
         if isinstance(recipe.source, Mix) and recipe.source.weights:
             totals = np.maximum(np.bincount(parts, self._weights), np.finfo(float).tiny)
             self._weights = self._weights / totals[parts] * np.array(recipe.source.weights)[parts]
+        if not self._weights.any():
+            raise RecipeError(
+                f'weights="balanced" needs labels, but none of the {len(members)} samples has one '
+                "that can be read. Run `feedline check` on the data."
+            )
 
     def ids(self, epoch: int, points: Ids, count: int) -> Ids:
         """The samples at some of an epoch's `count` points."""

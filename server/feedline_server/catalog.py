@@ -14,7 +14,7 @@ import msgspec
 from feedline_loader.batches import BatchMaker
 from feedline_loader.engines.base import Engine
 from feedline_loader.sources import open_source
-from feedline_loader.sources.all_labels import all_labels
+from feedline_loader.sources.all_labels import all_labels, unlabelled_warnings
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_protocol.errors import LimitError
 from feedline_protocol.recipe import Recipe
@@ -120,7 +120,10 @@ class Catalog:
             self._make_room()
         maker = BatchMaker(recipe, shared.source, self._engine, self._context.limits)
         if recipe.sampling and recipe.sampling.weights == "balanced":
-            maker.info = msgspec.structs.replace(maker.info, labels=shared.labels)
+            warnings = maker.info.warnings + unlabelled_warnings(shared.source, shared.labels)
+            maker.info = msgspec.structs.replace(
+                maker.info, labels=shared.labels, warnings=warnings
+            )
         with self._lock:
             self._make_room()
             self._recipes.append(OpenRecipe(key, maker, shared, users=1))

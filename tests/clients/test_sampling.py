@@ -151,3 +151,25 @@ def test_sampling_that_cannot_work_is_refused(shard, server):
 def test_a_mixed_and_weighted_recipe_round_trips(shard):
     recipe = shuffled(sources.Mix([shard, sources.Auto("b")], [1, 0.5]), Sampling("balanced"))
     assert Recipe.from_toml(recipe.to_toml()) == recipe
+
+
+def test_repeats_in_order_must_say_how_long_the_epoch_is(photos, server):
+    recipe = labels_only(photos, 3, batch_size=2, sampling=Sampling(repeats=2))
+    with pytest.raises(RecipeError, match=r"only the first 2 of the 3 .* epoch_size=6"):
+        len(Loader(recipe, server))
+    whole = recipe.replace(sampling=Sampling(repeats=2, epoch_size=6))
+    assert ids_of(Loader(whole, server)) == [0, 0, 1, 1, 2, 2]
+
+
+def test_weights_whose_sum_overflows_keep_their_proportion(photos, server):
+    recipe = labels_only(photos, 4, batch_size=4, shuffle=True, sampling=Sampling([1e308] * 4))
+    assert sorted(ids_of(Loader(recipe, server))) == [0, 1, 2, 3]
+
+
+def test_balancing_says_which_samples_it_leaves_out(tmp_path, server):
+    path = write_shard(tmp_path / "a.tfrecord", [{"label": [0]}, {"other": [1]}, {"label": [1]}])
+    source = sources.TFRecord(path)
+    with pytest.warns(FeedlineWarning, match="leaves out 1 .*a.tfrecord#1"):
+        assert set(ids_of(Loader(shuffled(source, Sampling("balanced"), 3), server))) == {0, 2}
+    with pytest.warns(FeedlineWarning), pytest.raises(RecipeError, match="needs labels"):
+        len(Loader(shuffled(source, Sampling("balanced", ids=[1]), 1), server))

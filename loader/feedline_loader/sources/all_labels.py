@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline_loader.sources.base import Source, SourceContext
-from feedline_loader.sources.index_cache import cached_arrays
+from feedline_loader.sources.index_cache import Arrays, cached_arrays
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.framing import text_of
 from feedline_protocol.keyed import Ids
@@ -19,19 +19,37 @@ def all_labels(source: Source, origin: object, context: SourceContext) -> bytes:
     """
     source.require("label")
     key = f"labels 1 {source.listing_digest} {source.content_digest} {origin}"
-    arrays = cached_arrays(context.cache_dir, key, lambda: {"labels": _read(source, context)})
-    return arrays["labels"].astype("<i8").tobytes()
+
+    def build() -> Arrays:
+        return {"labels": _read(source, np.arange(source.count), context)}
+
+    labels = cached_arrays(context.cache_dir, key, build)["labels"].astype("<i8")
+    # A sample without a label is never drawn, so a failed read must not be final.
+    missing = np.flatnonzero(labels == NO_LABEL)
+    labels[missing] = _read(source, missing, context)
+    return labels.tobytes()
 
 
-def _read(source: Source, context: SourceContext) -> Ids:
-    labels = np.full(source.count, NO_LABEL)
-    for first in range(0, source.count, _ROWS_A_READ):
-        context.progress("Reading labels", first, source.count)
-        ids = np.arange(first, min(first + _ROWS_A_READ, source.count))
+def unlabelled_warnings(source: Source, labels: bytes) -> tuple[str, ...]:
+    missing = np.flatnonzero(np.frombuffer(labels, "<i8") == NO_LABEL)
+    if not missing.size:
+        return ()
+    return (
+        f'weights="balanced" leaves out {missing.size} sample(s) whose label is missing or cannot '
+        f"be read. The first is {text_of(source.names(missing[:1])[0])!r}.",
+    )
+
+
+def _read(source: Source, wanted: Ids, context: SourceContext) -> Ids:
+    labels = np.full(len(wanted), NO_LABEL)
+    for first in range(0, len(wanted), _ROWS_A_READ):
+        context.progress("Reading labels", first, len(wanted))
+        ids = wanted[first : first + _ROWS_A_READ]
         rows = source.read(ids, ["label"])
         column = rows.columns["label"]
         if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind == "i":
-            labels[ids] = column
+            labels[first : first + len(ids)] = column
+            labels[[first + row for row in rows.errors]] = NO_LABEL
             continue
         for row, label in enumerate(column):
             if row in rows.errors or label is None:
