@@ -12,6 +12,7 @@ from nvidia.dali import Pipeline, fn
 
 from feedline_loader.engines.base import EngineFailure
 from feedline_loader.engines.steps import Array
+from feedline_protocol.errors import ServerError
 
 Inputs = Mapping[str, Array | list[Array]]
 Define = Callable[[dict[str, Any]], Sequence[Any]]
@@ -19,6 +20,8 @@ Define = Callable[[dict[str, Any]], Sequence[Any]]
 
 # DALI numbers the operators of all graphs from shared counters.
 _building = threading.Lock()
+# DALI raises one type for everything, so only its words tell a machine's fault from an image's.
+_MACHINE_FAULT = re.compile(r".*(bad_alloc|Can't allocate|CUDA (allocation|\w+ API error)).*")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ class PipelinePool:
             # keep it, with its threads and buffers, until the next garbage collection.
             del pipeline
             error.__traceback__ = None
+            if fault := _MACHINE_FAULT.search(str(error)):
+                raise ServerError(
+                    f"DALI ran out of memory or lost its GPU: {fault[0].strip()}. Lower "
+                    "batch_size, leave the server more memory, or give it --device cpu."
+                ) from None
             named = re.search(r"Failed to decode sample #(\d+)", str(error))
             file = inputs["files"][int(named[1])] if named else None
             raise EngineFailure(str(error), file) from None

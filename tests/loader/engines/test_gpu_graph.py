@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from nvidia.dali import backend
 
 from feedline import presets
 from feedline_loader.draws import Draws
@@ -59,3 +60,17 @@ def test_the_cpu_graph_that_the_tests_run_has_the_same_operators():
     recipe = presets.imagenet_train("x", batch_size=2)
     on_gpu, on_cpu = (described(trace(recipe, each)[1]) for each in (GPU, Placement(1)))
     assert [(name, "cpu") for name, _ in on_gpu] == on_cpu
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        presets.imagenet_train("x", batch_size=2, augment="trivialaugment"),
+        presets.simclr("x", batch_size=2),
+        presets.cifar_train("x", batch_size=2),
+    ],
+)
+def test_augmentations_use_only_operators_that_dali_has_for_the_gpu(recipe):
+    on_gpu = {name for name, device in described(trace(recipe)[1]) if device == "gpu"}
+    assert "CropMirrorNormalize" in on_gpu
+    assert on_gpu <= set(backend.RegisteredGPUOps())
