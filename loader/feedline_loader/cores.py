@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def available_cores() -> int:
@@ -16,7 +17,8 @@ def available_cores() -> int:
 def cgroup_folders(controller: str) -> list[Path]:
     """This process's control group and those above it, since each can set a limit."""
     folders = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    # A kernel without control groups has no such file.
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
