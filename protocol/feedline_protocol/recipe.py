@@ -1,5 +1,6 @@
 """A recipe: everything that decides what a sample is, as frozen data."""
 
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -79,6 +80,12 @@ class Recipe(Spec, frozen=True):
     error_budget: NonNegative | Probability | None = None
     """Bad samples a rank may meet in an epoch: a count or a share. By default 10, or 1% if more."""
     sampling: Sampling | None = None
+
+    def __post_init__(self) -> None:
+        given: object = self.source
+        if isinstance(given, str | os.PathLike):
+            self.refuse("source", "must be a source such as sources.Auto(path), and no bare path")
+        super().__post_init__()
 
     @property
     def has_source_weights(self) -> bool:

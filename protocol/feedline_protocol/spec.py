@@ -29,7 +29,7 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
             try:
                 checked = msgspec.convert(_plain(value), annotation)
             except msgspec.ValidationError as error:
-                self.refuse(name, _rule(annotation, error))
+                self.refuse(name, _rule(annotation, value, error))
             numbers = checked if isinstance(checked, tuple) else (checked,)
             if any(isinstance(n, float) and not math.isfinite(n) for n in numbers):
                 self.refuse(name, "must be finite")
@@ -69,7 +69,10 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _rule(annotation: Any, error: msgspec.ValidationError) -> str:
+def _rule(annotation: Any, value: Any, error: msgspec.ValidationError) -> str:
+    for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(item, type) and issubclass(item, Spec):
+            return f"must have {item.__name__}(...) with its brackets, and not the class"
     if get_origin(annotation) is Literal:
         return "must be one of " + ", ".join(map(repr, get_args(annotation)))
     return f"is not valid ({error})"

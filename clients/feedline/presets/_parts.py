@@ -1,14 +1,17 @@
 """What the presets share."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from feedline_protocol import ops
-from feedline_protocol.errors import RecipeError
+from feedline_protocol.errors import FeedlineWarning, RecipeError
 from feedline_protocol.ops.values import DType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import Auto, BaseSource, Source
+from feedline_protocol.sources import Auto, BaseSource, Folder, ListFile, Source, TFRecord
 
 SourceLike = Source | str | os.PathLike[str]
 ImageType = Literal["float32", "float16", "uint8"]
@@ -34,6 +37,13 @@ def to_tensor(
     """uint8 pixels are left as they are, for the trainer to normalize."""
     cast = ops.Cast(dtype)
     normalize = () if cast.dtype == "uint8" else (ops.Normalize(mean, std),)
+    if normalize and np.max(normalize[0].mean, initial=0) > 1:
+        warnings.warn(
+            f"mean={mean} is above the brightest pixel: mean and std are for pixels from 0 to 1. "
+            "Divide both by 255.",
+            FeedlineWarning,
+            stacklevel=3,
+        )
     return (*normalize, ops.Layout(layout), cast)
 
 
@@ -44,6 +54,13 @@ def label_field(offset: int = 0, dtype: DType | None = None) -> Field:
 
 
 def recipe(source: SourceLike, fields: Sequence[Field], /, **options: Any) -> Recipe:
+    for kind in (Folder, ListFile, TFRecord):
+        if misplaced := options.keys() & set(kind.__struct_fields__):
+            name = min(misplaced)
+            raise RecipeError(
+                f"{name}= belongs to the source, and not to this preset. In place of the path, "
+                f"pass one such as sources.{kind.__name__}(path, {name}=...)."
+            )
     return Recipe(as_source(source), tuple(fields), options.get("batch_size")).replace(**options)
 
 

@@ -1,0 +1,38 @@
+"""What a newcomer gets wrong first is answered with the cure."""
+
+import warnings
+from pathlib import Path
+
+import pytest
+
+from feedline import FeedlineWarning, Field, Recipe, RecipeError, ops, presets, sources
+
+
+@pytest.mark.parametrize("path", ["photos", Path("photos")])
+def test_a_recipe_with_a_bare_path_is_told_of_sources(path):
+    with pytest.raises(RecipeError, match=r"sources\.Auto\(path\)"):
+        Recipe(path, [Field("label")])
+
+
+def test_a_class_in_place_of_its_instance_is_named():
+    with pytest.raises(RecipeError, match=r"RandomHorizontalFlip\(\.\.\.\) with its brackets"):
+        Field("image", [ops.Decode(), ops.RandomHorizontalFlip])
+    with pytest.raises(RecipeError, match=r"Folder\(\.\.\.\) with its brackets"):
+        Recipe(sources.Folder, [Field("label")])
+
+
+@pytest.mark.parametrize(
+    ("option", "kind"), [("classes", "Folder"), ("root", "ListFile"), ("image_key", "TFRecord")]
+)
+def test_a_sources_option_on_a_preset_is_sent_to_the_source(option, kind):
+    with pytest.raises(RecipeError, match=rf"sources\.{kind}\(path, {option}=\.\.\.\)"):
+        presets.imagenet_train("photos", batch_size=8, **{option: "x"})
+
+
+def test_a_mean_in_levels_of_255_is_warned_of():
+    with pytest.warns(FeedlineWarning, match="Divide both by 255") as caught:
+        presets.imagenet_eval("photos", batch_size=8, mean=(123.7, 116.3, 103.5), std=58.0)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        presets.imagenet_eval("photos", batch_size=8, mean=1, std=2)
