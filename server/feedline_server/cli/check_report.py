@@ -154,5 +154,6 @@ def _overview(report: Report) -> list[tuple[str, str]]:
     )
     text = labels.kind + ("" if labels.min is None else f", {' to '.join(ends)}")
     if counts := [each.count for each in labels.classes]:
-        text += f"; {min(counts):,} to {counted(max(counts), 'sample')} a class"
+        least = f"{min(counts):,} to " if min(counts) < max(counts) else ""
+        text += f"; {least}{counted(max(counts), 'sample')} a class"
     return [*lines, ("Labels", text)]
