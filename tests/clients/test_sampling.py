@@ -148,6 +148,14 @@ def test_sampling_that_cannot_work_is_refused(shard, server):
             make()
 
 
+def test_presets_take_a_weighted_mix(shard):
+    mixed = sources.Mix([shard, sources.Auto("b")], [3, 1])
+    assert presets.imagenet_train(mixed, batch_size=8).source == mixed
+    assert presets.imagenet_eval(mixed, batch_size=8, shuffle=True).is_weighted
+    with pytest.raises(RecipeError, match="shuffle must be True"):
+        presets.imagenet_eval(mixed, batch_size=8)
+
+
 def test_a_mixed_and_weighted_recipe_round_trips(shard):
     recipe = shuffled(sources.Mix([shard, sources.Auto("b")], [1, 0.5]), Sampling("balanced"))
     assert Recipe.from_toml(recipe.to_toml()) == recipe

@@ -61,7 +61,9 @@ def recipe(source: SourceLike, fields: Sequence[Field], /, **options: Any) -> Re
                 f"{name}= belongs to the source, and not to this preset. In place of the path, "
                 f"pass one such as sources.{kind.__name__}(path, {name}=...)."
             )
-    return Recipe(as_source(source), tuple(fields), options.get("batch_size")).replace(**options)
+    # These two come first, since whether the source and the ops are valid depends on them.
+    batch_size, shuffle = options.get("batch_size"), options.get("shuffle", False)
+    return Recipe(as_source(source), tuple(fields), batch_size, shuffle).replace(**options)
 
 
 TRAINING: dict[str, Any] = {"shuffle": True, "last_batch": "drop", "on_error": "replace"}
