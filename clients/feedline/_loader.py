@@ -1,42 +1,36 @@
 """The loader that every framework's adapter is built on."""
 
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from feedline._feed import Feed
 from feedline._legend import Legend
+from feedline._loader_base import LoaderBase
 from feedline._named import named_recipe
 from feedline._numbers import whole_number
 from feedline._order import Order
 from feedline._peers import PeerCheck, note_recipe
 from feedline._progress import Progress
-from feedline._ranks import Ranks, find_ranks, torch_ranks
+from feedline._ranks import Ranks
 from feedline._resizing import at_size
 from feedline._sampler import InBatches, SamplerSchedule, user_batches
 from feedline._schedule import RecipeSchedule, Schedule, Step, rows_of
 from feedline._shaping import Output, Shaper
 from feedline._state import Identity, read_state, write_state
-from feedline._tally import Tally, warn
-from feedline._transport.connection import Connection
+from feedline._tally import Tally
 from feedline._transport.roster import ServerSpec
 from feedline._transport.target import Target
-from feedline_protocol.errors import RecipeError, StateError
-from feedline_protocol.framing import text_of
-from feedline_protocol.messages import DatasetInfo, FieldSpec
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops import Resize
 from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Recipe
 
-Self = TypeVar("Self", bound="Loader")
 
-
-class Loader:
+class Loader(LoaderBase):
     """Batches of NumPy arrays. Every `for` over it is one whole, new epoch.
 
     Args:
@@ -60,12 +54,6 @@ class Loader:
             default they do, unless they come through shared memory and stay on the host.
         keep_shapes: Mask skipped samples, and do not take their rows out.
     """
-
-    _connection: Connection | None
-    _feed: Feed | None
-    _peers: PeerCheck | None
-    _outdated: list[tuple[Feed | None, Callable[[], object] | None]]
-    _closer: Callable[[], object] | None
 
     def __init__(
         self,
@@ -96,30 +84,24 @@ class Loader:
                 f"A Loader takes a Recipe, but got a {type(recipe).__name__}. "
                 "Make one with, say, presets.imagenet_train(path, batch_size=64)."
             )
-        for name, value, least in (("repeat", repeat, 1), ("prefetch", prefetch, 0)):
-            if value is not None:
-                whole_number(f"{name}, if it is not None,", value, least)
-        self.recipe = self._first_recipe = recipe
+        if repeat is not None:
+            repeat = whole_number("repeat, if it is not None,", repeat, 1)
+        if prefetch is not None:
+            prefetch = whole_number("prefetch, if it is not None,", prefetch)
+        target = Target.of(server, server_options, timeout, shared_memory, key)
+        super().__init__(recipe, replace(target, compact=compact), rank, world_size)
+        self._first_recipe = recipe
         self._size: Size | None = None
         self.transform = transform
         self.repeat = repeat
         self.output = output
         self.collate_fn = collate_fn
-        self._target = replace(
-            Target.of(server, server_options, timeout, shared_memory, key), compact=compact
-        )
-        self._given_ranks = (rank, world_size)
-        self._ranks: Ranks | None = None
         self._user_sampler = user_batches(recipe, sampler, batch_sampler)
         self._prefetch = prefetch
         self._keep_shapes = keep_shapes
         self._progress = Progress(start_epoch, repeat)
         self._tally = Tally(recipe)
-        self._data: DatasetInfo | None = None
-        self._fields_are_known = False
-        self._known_order: Order | None = None
         note_recipe(recipe)
-        self._forget_connection()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is bound at the first next(): set_epoch may follow iter().
@@ -152,36 +134,9 @@ class Loader:
         return self._progress.steps
 
     @property
-    def rank(self) -> int:
-        return self._checked_ranks().rank
-
-    @property
-    def world_size(self) -> int:
-        return self._checked_ranks().world_size
-
-    @property
-    def num_samples(self) -> int:
-        """In an epoch, over all ranks."""
-        return self._order().count
-
-    @property
     def rank_samples(self) -> int:
         """The rows that this rank gets in an epoch."""
         return self._started().schedule.rows_per_epoch()
-
-    @property
-    def classes(self) -> list[str] | None:
-        names = self._dataset().classes
-        return None if names is None else [text_of(name) for name in names]
-
-    @property
-    def num_classes(self) -> int | None:
-        return self._dataset().num_classes
-
-    @property
-    def fields(self) -> dict[str, FieldSpec]:
-        """The type and the shape of one sample in each field."""
-        return {spec.name: spec for spec in self._dataset().fields}
 
     def set_epoch(self, epoch: int) -> None:
         self._progress.set_epoch(epoch)
@@ -193,8 +148,7 @@ class Loader:
         with self._starting:
             if recipe != self.recipe:
                 # Open until the next `for`: one may be running, and a private server must stay.
-                self._outdated.append((self._feed, self._closer))
-                self._connection = self._feed = self._closer = None
+                self._set_aside()
                 self._fields_are_known = False
             self.recipe, self._size = recipe, size and Resize(size).size
 
@@ -228,32 +182,7 @@ class Loader:
         """Counts, the seconds spent in each stage, and a verdict on the bottleneck."""
         return self._tally.report()
 
-    def close(self) -> None:
-        """Let go of the servers. Batches stay valid, and using the loader again reconnects."""
-        with self._starting:
-            self._outdated.append((self._feed, self._closer))
-            self._connection = self._feed = self._closer = None
-            self._close_outdated()
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a spawned rank gets, finds its own rank and makes its own connection."""
-        live = ("_connection", "_feed", "_closer", "_starting", "_ranks", "_peers", "_outdated")
-        return {**self.__dict__, **dict.fromkeys(live)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._forget_connection()
-
-    # What an adapter overrides.
-
-    def _framework_ranks(self) -> Ranks | None:
-        return torch_ranks()
+    # What an adapter overrides, besides `_framework_ranks`.
 
     def _converter(self) -> Callable[[Any], Any]:
         """A function from a NumPy array to a tensor. It must not refer to the loader."""
@@ -266,67 +195,6 @@ class Loader:
     def _hand_over(self, batch: Any) -> Any:
         """The last touch, on the trainer's thread."""
         return batch
-
-    def _forget_connection(self) -> None:
-        self._process = os.getpid()
-        self._starting = threading.RLock()
-        self._peers = None
-        self._outdated = []
-        self._connection = self._feed = self._closer = None
-
-    def _close_outdated(self) -> None:
-        while self._outdated:
-            feed, closer = self._outdated.pop()
-            if feed is not None and self._process == os.getpid():
-                feed.close()
-            if closer is not None:
-                closer()
-
-    def _checked_ranks(self) -> Ranks:
-        self._notice_fork()
-        found = find_ranks(*self._given_ranks, self._framework_ranks())
-        if self._ranks not in (None, found):
-            raise StateError(
-                f"This loader was first used as {self._ranks}, and now finds {found}. Start the "
-                "process group before iterating or calling len(), or pass rank= and world_size=."
-            )
-        self._ranks = found
-        return found
-
-    def _notice_fork(self) -> None:
-        if self._process != os.getpid():
-            self._ranks = None
-            self._forget_connection()
-
-    def _connected(self) -> Connection:
-        self._notice_fork()
-        with self._starting:
-            if self._connection is None:
-                ranks = find_ranks(*self._given_ranks, self._framework_ranks())
-                connection = Connection(self._target, self.recipe, ranks, self._data)
-                closer = weakref.finalize(self, connection.close)
-                try:
-                    data = connection.dataset()
-                except BaseException:
-                    closer()
-                    raise
-                self._connection, self._closer, self._data = connection, closer, data
-                self._fields_are_known = True
-                for message in data.warnings:
-                    warn(message)
-            return self._connection
-
-    def _dataset(self) -> DatasetInfo:
-        if not self._fields_are_known:
-            self._connected()
-        assert self._data is not None
-        return self._data
-
-    def _order(self) -> Order:
-        if self._known_order is None:
-            data = self._dataset()
-            self._known_order = Order(self.recipe, data.source_count, data.part_counts, data.labels)
-        return self._known_order
 
     def _identity(self) -> Identity:
         sampler = "" if self._user_sampler is None else "a batch_sampler"
