@@ -57,4 +57,5 @@ class WeightedEpochs:
             self._line = (epoch, self._members[order], np.cumsum(self._weights[order]))
         _, ids, ends = self._line
         places = (points + unit_floats(mix(key, 0))) * (ends[-1] / count)
-        return ids.take(np.searchsorted(ends, places, side="right"), mode="clip")
+        found: Ids = ids.take(np.searchsorted(ends, places, side="right"), mode="clip")
+        return found
