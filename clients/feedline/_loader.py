@@ -171,7 +171,9 @@ class Loader(LoaderBase):
     def sample(self, index: int) -> Any:
         """One sample, counted in the source's order. It does not move the loader on."""
         order, connection = self._order(), self._connected()
-        position = np.array([range(order.selection.count)[index]])
+        if not -(count := order.selection.count) <= index < count:
+            raise IndexError(f"There is no sample {index}: the loader has {count}, counted from 0.")
+        position = np.array([range(count)[index]])
         rows = rows_of(self.epoch, position, order.selection.in_order(position))
         answer = connection.wait(connection.fetch(rows))
         self._tally.record_lone(answer)

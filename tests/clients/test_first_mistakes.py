@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline import FeedlineWarning, Field, Recipe, RecipeError, ops, presets, sources
+from feedline import FeedlineWarning, Field, Loader, Recipe, RecipeError, ops, presets, sources
 
 
 @pytest.mark.parametrize("path", ["photos", Path("photos")])
@@ -27,6 +27,14 @@ def test_a_class_in_place_of_its_instance_is_named():
 def test_a_sources_option_on_a_preset_is_sent_to_the_source(option, kind):
     with pytest.raises(RecipeError, match=rf"sources\.{kind}\(path, {option}=\.\.\.\)"):
         presets.imagenet_train("photos", batch_size=8, **{option: "x"})
+
+
+def test_a_sample_past_either_end_is_told_the_count(photos, server):
+    with Loader(presets.imagenet_eval(photos, batch_size=8), server) as loader:
+        assert loader.sample(-24).ids == loader.sample(0).ids
+        for index in (24, -25):
+            with pytest.raises(IndexError, match=f"no sample {index}: the loader has 24"):
+                loader.sample(index)
 
 
 def test_a_mean_in_levels_of_255_is_warned_of():
