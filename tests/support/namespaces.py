@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 _UNSHARE = [
+    "setpriv", "--pdeathsig", "KILL",
     "unshare", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child",
     "--mount-proc",
 ]  # fmt: skip
@@ -30,7 +31,7 @@ def run_isolated(tests, home):
     if (probe := subprocess.run([*isolated, "true"], env=environment)).returncode:
         pytest.skip(f"cannot make namespaces here (status {probe.returncode})")
     command = [sys.executable, "-m", "pytest", tests, "-q", "-p", "no:cacheprovider"]
-    command += ["--basetemp", home / "tests", "--durations", "5"]
+    command += ["--basetemp", home / "tests", "--durations", "5", "--tb", "short"]
     assert subprocess.run([*isolated, *command], env=environment).returncode == 0
 
 

@@ -62,7 +62,7 @@ class Target:
         options = {name.replace("-", "_"): value for name, value in (server_options or {}).items()}
         # A private server has none: only its owner can open its socket.
         client_key = None
-        if not key and hasattr(server, "key"):
+        if not key and isinstance(server, Directory) and hasattr(server, "key"):
             own = server.key
             client_key = own if isinstance(own, ClientKey) else _read_key(own)
         elif addresses or look_up is not None:

@@ -8,6 +8,7 @@ from feedline_server.cli.doctor import doctor
 from feedline_server.cli.keygen import keygen
 from feedline_server.cli.pack import pack
 from feedline_server.cli.peek import peek
+from feedline_server.cli.ray import ray
 from feedline_server.cli.serve import serve
 from feedline_server.cli.status import status
 
@@ -26,3 +27,4 @@ app.command()(pack)
 app.command()(doctor)
 app.command()(bench)
 app.command()(keygen)
+app.add_typer(ray, name="ray")

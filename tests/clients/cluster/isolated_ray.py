@@ -1,0 +1,157 @@
+"""A real Ray cluster of three nodes, on the loopback of a network namespace."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from feedline import AccessError, Loader, RecipeError, ServerError, ServerUnavailableError
+from feedline_server.cli import app
+from support.images import write_learnable_folders
+from support.long_epoch import LongEpoch, long_recipe
+from support.namespaces import assert_isolated
+from support.servers import FEEDLINE, eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
+
+HEAD, SECOND, THIRD = "127.0.0.1", "127.0.0.2", "127.0.0.3"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "train_ray.py"
+SMALL = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    assert_isolated()
+    # Without this file, Ray asks the clouds' metadata services even when it reports nothing.
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
+        os.environ.update(
+            TMPDIR=short,
+            RAY_USAGE_STATS_ENABLED="0",
+            # Ray then takes loopback for its own address, and does not look for a route out.
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_enable_worker_prestart="0",
+            RAY_prestart_worker_first_driver="0",
+        )
+        import ray
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        head = {"include_dashboard": False, "no_monitor": True}
+        cluster.add_node(node_ip_address=HEAD, **head, **SMALL)
+        # Ray takes the count of GPUs on trust.
+        cluster.add_node(node_ip_address=SECOND, num_gpus=2, **SMALL)
+        os.environ["RAY_ADDRESS"] = cluster.address
+        ray.init()
+        yield cluster
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture
+def on_ray(cluster):
+    import feedline.ray
+
+    yield feedline.ray
+    eventually(lambda: not server_processes())
+
+
+def server_processes(containing=""):
+    found = []
+    for process in psutil.Process(1).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if re.search(f"-m feedline_server serve .*{containing}", " ".join(process.cmdline())):
+                found.append(process)
+    return found
+
+
+def command(*arguments):
+    """In this process, which has joined the cluster already."""
+    done = CliRunner().invoke(app, ["ray", *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout.strip()
+
+
+def test_every_sample_comes_once_while_servers_and_nodes_come_and_go(cluster, on_ray, photos):
+    def on(node):
+        return next((each for each in servers.addresses() if f"//{node}:" in each), None)
+
+    with (
+        on_ray.start(photos, options={"device": "cpu"}) as servers,
+        Loader(long_recipe(photos), servers, shared_memory=False) as loader,
+    ):
+        epoch = LongEpoch(loader)
+        epoch.until_served_by(on(HEAD), on(SECOND))
+        with pytest.raises(AccessError, match="wants a key"):
+            len(Loader(loader.recipe, on(HEAD), timeout=2))
+        with pytest.raises(ServerError, match="choose another name"):
+            on_ray.start(photos)
+
+        # A new node gets a server, a dead server is replaced, and so is one whose actor dies.
+        third = cluster.add_node(node_ip_address=THIRD, **SMALL)
+        (killed,), (orphaned,) = server_processes(HEAD), server_processes(SECOND)
+        killed.kill()
+        orphaned.parent().kill()
+        eventually(lambda: [each.failures for each in servers.states()] == [1, 1, 0], 90)
+        servers.wait()
+        assert orphaned not in server_processes()
+        epoch.until_served_by(on(HEAD), on(SECOND), on(THIRD))
+
+        command("remove", SECOND)
+        cluster.remove_node(third, allow_graceful=False)
+        epoch.until(lambda: servers.addresses() == [on(HEAD)] and len(server_processes()) == 1)
+        assert command("add", SECOND) == command("addresses") == f"{on(HEAD)},{on(SECOND)}"
+        epoch.until_served_by(on(SECOND))
+        epoch.finish()
+    with pytest.raises(ServerUnavailableError, match="no servers named 'feedline'"):
+        on_ray.find()
+    assert not list(Path(os.environ["TMPDIR"]).glob("feedline-*/server.key"))
+
+
+def test_the_commands_run_a_server_for_each_gpu(on_ray, photos, tmp_path):
+    flags = ["--per", "gpu", "--port", "5600", "--option", "device=auto", "--option", "cache=1MB"]
+    starting = [*FEEDLINE, "ray", "start", "--root", photos, *flags]
+    listed = subprocess.check_output(starting, text=True).strip().split(",")
+    assert listed == [f"tcp://{SECOND}:5600", f"tcp://{SECOND}:5601"]
+    for number in range(2):
+        (process,) = server_processes(f"--device=auto:{number} .*:560{number}")
+        assert process.environ().get("CUDA_VISIBLE_DEVICES") == os.getenv("CUDA_VISIBLE_DEVICES")
+    command("key", tmp_path / "key")
+    assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
+    with Loader(long_recipe(photos), listed, key=tmp_path / "key") as loader:
+        LongEpoch(loader).until_served_by(*listed)
+    assert [
+        each["address"] for each in json.loads(command("addresses", "--json"))["servers"]
+    ] == listed
+    command("stop")
+
+
+def test_what_cannot_work_is_refused_with_the_reason(on_ray, photos):
+    for arguments, reason in [
+        ({"nodes": ["elsewhere"]}, f"no node 'elsewhere'. It has: {HEAD}, {SECOND}"),
+        ({"resource": "disks"}, "has the resource disks"),
+        ({"nodes": [HEAD], "per": "gpu"}, "GPU"),
+        ({"options": {"bind": "ipc://x"}}, "Use port="),
+        ({"per": "core"}, "'node' or 'gpu'"),
+    ]:
+        with pytest.raises(RecipeError, match=reason):
+            on_ray.start(photos, **arguments)
+    with pytest.raises(ServerError, match=f"(?s)on {HEAD} does not start.*'many' is not a size"):
+        on_ray.start(photos, nodes=[HEAD], options={"cache": "many"})
+
+
+def test_the_ray_train_example_learns(on_ray, tmp_path):
+    data = write_learnable_folders(tmp_path / "colours")
+    flags = ["--workers", "2", "--epochs", "4", "--batch-size", "8", "--size", "32"]
+    output = subprocess.check_output([sys.executable, EXAMPLE, data, *flags], text=True)
+    losses = [float(loss) for loss in re.findall(r"epoch \d loss ([\d.]+), 96 samples", output)]
+    assert len(losses) == 4, output
+    assert losses[-1] < losses[0] / 2
