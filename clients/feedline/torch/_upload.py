@@ -1,7 +1,8 @@
 """Moving batches to a device ahead of the trainer."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -72,6 +73,11 @@ def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, Mapping):
         mapped = {key: map_tensors(item, function) for key, item in value.items()}
         return value.with_fields(mapped) if isinstance(value, Batch) else mapped
+    if is_dataclass(value) and not isinstance(value, type):
+        moved = copy.copy(value)
+        for field in fields(value):
+            object.__setattr__(moved, field.name, map_tensors(getattr(value, field.name), function))
+        return moved
     if isinstance(value, list | tuple):
         items = [map_tensors(item, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -45,6 +46,12 @@ def test_batches_are_moved_to_the_device(recipe, server):
     batch = next(iter(Loader(recipe, server, device="meta")))
     assert [tensor.device.type for tensor in batch.values()] == ["meta", "meta"]
     assert len(batch.names) == 5
+
+
+def test_tensors_in_a_dataclass_are_moved_too(recipe, server):
+    holder = make_dataclass("Holder", ["images"], frozen=True)
+    loader = Loader(recipe, server, device="meta", output="image", transform=holder)
+    assert next(iter(loader)).images.device.type == "meta"
 
 
 @pytest.mark.parametrize(

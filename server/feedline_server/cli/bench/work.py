@@ -81,6 +81,8 @@ def restate(recipe: Recipe, scratch: Path) -> Work:
             "--compare runs imagenet_train and imagenet_eval, at any square size and type and "
             "with no split, but this recipe is another. Leave --compare out."
         )
+    if "://" in str(getattr(recipe.source, "path", "")):
+        raise BenchError("The other loaders are given local files only. Leave --compare out.")
     mean, std = (0.0,) * 3, (1.0,) * 3
     if normalize := steps.get(ops.Normalize):
         mean, std = (tuple(255 * x for x in xs) for xs in (normalize.mean, normalize.std))
