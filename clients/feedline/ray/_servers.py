@@ -47,10 +47,15 @@ class Servers:
         """Its servers answer what they have been asked, and stop."""
         _call(self.name, "choose", _known(node), False)
 
-    def wait(self, timeout: float = 300.0) -> None:
-        """Until every server is up. One that fails to start is an error."""
+    def wait(self, *nodes: str, timeout: float = 300.0) -> None:
+        """Until the servers on these nodes, or else all, are up. A failed start is an error."""
+        ids = {node.id for name in nodes for node in live_nodes() if node.is_called(name)}
         deadline = time.monotonic() + timeout
-        while late := [each for each in self.states() if not each.address]:
+        while late := [
+            each
+            for each in self.states()
+            if not each.address and (each.node_id in ids or not nodes)
+        ]:
             if failed := next((each for each in late if each.failed_to_start), None):
                 raise ServerError(f"The server on {failed.node_ip} does not start. {failed.error}")
             if time.monotonic() > deadline:
@@ -134,7 +139,7 @@ def start(
         ) from None
     servers = Servers(name, key)
     try:
-        servers.wait(timeout)
+        servers.wait(timeout=timeout)
     except BaseException:
         servers.stop()
         raise

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -57,21 +58,22 @@ def start(
 
     import feedline.ray
 
-    report = _reserve_stdout()
-    servers = feedline.ray.start(
-        root,
-        per="gpu" if per is Per.gpu else "node",
-        nodes=node or None,
-        resource=resource,
-        cpus=cpus,
-        port=port,
-        insecure=insecure,
-        options=dict(text.split("=", 1) for text in option or []),
-        name=name,
-        detached=True,
-        timeout=timeout,
-    )
-    print(",".join(servers.addresses()), file=report, flush=True)
+    with _ray_on_stderr():
+        servers = feedline.ray.start(
+            root,
+            per="gpu" if per is Per.gpu else "node",
+            nodes=node or None,
+            resource=resource,
+            cpus=cpus,
+            port=port,
+            insecure=insecure,
+            options=dict(text.split("=", 1) for text in option or []),
+            name=name,
+            detached=True,
+            timeout=timeout,
+        )
+        listed = servers.addresses()
+    print(",".join(listed))
 
 
 @ray.command()
@@ -80,13 +82,12 @@ def addresses(
     as_json: Annotated[bool, typer.Option("--json", help="Also nodes and failures.")] = False,
 ) -> None:
     """Print the addresses of the servers that are up, as FEEDLINE_SERVER takes them."""
-    report = _reserve_stdout()
-    servers = _found(name)
+    with _ray_on_stderr():
+        states = _found(name).states()
     if as_json:
-        states = [asdict(each) for each in servers.states()]
-        print(json.dumps({"version": _REPORT_VERSION, "servers": states}), file=report, flush=True)
+        print(json.dumps({"version": _REPORT_VERSION, "servers": list(map(asdict, states))}))
     else:
-        print(",".join(servers.addresses()), file=report, flush=True)
+        print(",".join(each.address for each in states if each.address))
 
 
 @ray.command()
@@ -104,12 +105,12 @@ def key(file: Annotated[Path, typer.Argument(help="A new file.")], name: Name = 
 @ray.command()
 def add(nodes: Nodes, name: Name = "feedline") -> None:
     """Serve on more nodes, and print all addresses once they do."""
-    report = _reserve_stdout()
-    servers = _found(name)
-    for node in nodes:
-        servers.add(node)
-    servers.wait()
-    print(",".join(servers.addresses()), file=report, flush=True)
+    with _ray_on_stderr():
+        servers = _found(name)
+        for node in nodes:
+            servers.add(node)
+        servers.wait(*nodes)
+    addresses(name)
 
 
 @ray.command()
@@ -126,10 +127,9 @@ def stop(name: Name = "feedline") -> None:
     _found(name).stop()
 
 
-def _reserve_stdout() -> TextIO:
-    """Ray prints the cluster's troubles there at any time, and scripts read these commands."""
-    report, sys.stdout = sys.stdout, sys.stderr
-    return report
+def _ray_on_stderr() -> AbstractContextManager[object]:
+    """Ray prints the cluster's troubles to stdout, where scripts expect addresses."""
+    return redirect_stdout(sys.stderr)
 
 
 def _found(name: str) -> "Servers":
