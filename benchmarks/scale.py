@@ -11,13 +11,15 @@ import csv
 import io
 import re
 import resource
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
@@ -189,6 +191,12 @@ def csv_seconds(path: Path) -> tuple[float, float]:
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
+def open_a_copy(root: Path, listed: Path, number: int) -> Opening:
+    copy = Path(shutil.copy(listed, listed.with_stem(f"copy{number}")))
+    with serving(root) as server:
+        return first_batch(server, copy)
+
+
 def measure(root: Path, small: int, large: int, verdicts: Verdicts) -> None:
     write_images(root / "few", [1000 * index for index in range(BATCH)])
     sources = {
@@ -204,8 +212,13 @@ def measure(root: Path, small: int, large: int, verdicts: Verdicts) -> None:
     verdicts.at_most("First batch against csv, wall", first.wall / wall, 10, "x")
     verdicts.at_most("First batch against csv, CPU", first.cpu / cpu, 10, "x")
 
+    smalls = [first, *(open_a_copy(root, small_list, number) for number in range(3))]
     with serving(root) as server:
         big = first_batch(server, large_list)
+        # One short opening is at the mercy of the moment. Some before and some after are not.
+        smalls += [open_a_copy(root, small_list, number) for number in range(3, 6)]
+        first = Opening(*map(statistics.median, zip(*map(astuple, smalls), strict=True)))
+        print(f"{small:,} samples, median of {len(smalls)}: {first}")
         print(f"{large:,} samples: {big}")
         for what, kind in (
             ("wall time", "wall"),

@@ -1,6 +1,7 @@
 """Reading a batch on one thread while storage is quick, and on many when it is slow."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ from feedline_protocol.keyed import Ids
 _MOST_READS_AT_ONCE = 64
 # From the page cache a sample takes a tenth of this, and more threads would only fight.
 _SLOW_SECONDS_A_SAMPLE = 0.0005
-_SECONDS_A_PIECE = 0.015
+# Prefetching hides this much waiting, and smaller pieces cost more CPU.
+_SECONDS_A_PIECE = 0.04
+_SECONDS_TO_WAIT_FOR_A_TURN = 0.05
 
 _readers = ThreadPoolExecutor(_MOST_READS_AT_ONCE, thread_name_prefix="read")
 
@@ -23,16 +26,27 @@ class Reader:
         self._source = source
         self._columns = columns
         self._seconds_a_sample = 0.0
+        self._turn = threading.Lock()
 
     def read(self, ids: Ids) -> Rows:
-        pieces = 1
-        if self._seconds_a_sample > _SLOW_SECONDS_A_SAMPLE:
+        if self._seconds_a_sample <= _SLOW_SECONDS_A_SAMPLE:
+            rows, seconds = self._read_in_turn(ids)
+        else:
             pieces = math.ceil(len(ids) * self._seconds_a_sample / _SECONDS_A_PIECE)
-        parts = np.array_split(ids, min(pieces, len(ids), _MOST_READS_AT_ONCE))
-        run = map if len(parts) == 1 else _readers.map
-        results, seconds = zip(*run(self._timed_read, parts), strict=True)
-        self._seconds_a_sample += (float(np.median(seconds)) - self._seconds_a_sample) / 2
-        return results[0] if len(parts) == 1 else _joined(results, parts)
+            parts = np.array_split(ids, min(pieces, len(ids), _MOST_READS_AT_ONCE))
+            results, each = zip(*_readers.map(self._timed_read, parts), strict=True)
+            rows, seconds = _joined(results, parts), float(np.median(each))
+        self._seconds_a_sample += (seconds - self._seconds_a_sample) / 2
+        return rows
+
+    def _read_in_turn(self, ids: Ids) -> tuple[Rows, float]:
+        """Threads that read side by side would trade the GIL at every system call."""
+        has_turn = self._turn.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TURN)
+        try:
+            return self._timed_read(ids)
+        finally:
+            if has_turn:
+                self._turn.release()
 
     def _timed_read(self, ids: Ids) -> tuple[Rows, float]:
         began = time.perf_counter()

@@ -202,11 +202,10 @@ class Service:
 
     def _forget(self, session: Session) -> None:
         self._scheduler.forget(session)
+        self._sharing.forget(session.token)
         entry, session.recipe = session.recipe, None
         if entry is not None:
             self._catalog.release(entry)
-            if entry.users < 2:
-                self._sharing.stop_for(entry.number)
 
     def status(self) -> dict[str, Any]:
         return {

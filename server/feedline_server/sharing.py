@@ -22,6 +22,7 @@ class SharedBatch:
     made: Future[MadeBatch] = field(default_factory=Future)
     claim: threading.Lock = field(default_factory=threading.Lock)
     """Taken for good by the worker that makes it."""
+    takers: set[Hashable] = field(default_factory=set)
     size: int = 0
     since: float = field(default_factory=time.monotonic)
 
@@ -29,29 +30,40 @@ class SharedBatch:
 class Sharing:
     """Only the loop's thread calls it.
 
-    Ranks of one job never ask for the same rows, so nothing is kept for a recipe until two
-    clients have done so. A job that falls too far behind just has its batches made again.
+    Ranks of one job never ask for the same rows, so nothing is kept for a client until another
+    has asked for rows of its own. Those two are then companions, and a batch is kept until all
+    companions have taken it. One that falls too far behind just has its batches made again.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
         self.batches_shared = 0
+        self._present: set[Hashable] = set()
         self._askers: OrderedDict[Hashable, Hashable] = OrderedDict()
-        self._last_overlap: dict[Hashable, float] = {}
+        # Companions share one table of when each last wanted the same rows as another.
+        self._companions: dict[Hashable, dict[Hashable, float]] = {}
         self._batches: OrderedDict[Hashable, SharedBatch] = OrderedDict()
 
     def find(self, recipe: Hashable, rows: Ids, client: Hashable) -> SharedBatch | None:
         """None if nobody else is likely to want these rows."""
         key = (recipe, xxhash.xxh3_128_digest(rows.tobytes()))
-        if self._askers.setdefault(key, client) != client and self.capacity:
-            self._last_overlap[recipe] = time.monotonic()
+        if (first := self._askers.get(key)) not in self._present:
+            first = self._askers[key] = client
         if len(self._askers) > _REQUESTS_REMEMBERED:
             self._askers.popitem(last=False)
-        if recipe not in self._last_overlap:
+        if first != client and self.capacity:
+            self._join(first, client)
+        self._present.add(client)
+        companions = self._companions.get(client, {})
+        if len(companions) < 2:
             return None
         self.batches_shared += key in self._batches
-        return self._batches.setdefault(key, SharedBatch(key))
+        batch = self._batches.setdefault(key, SharedBatch(key))
+        batch.takers.add(client)
+        if batch.takers >= companions.keys():
+            self.used -= self._batches.pop(key).size
+        return batch
 
     def settle(self, batch: SharedBatch) -> None:
         """Count a batch that has been made, or forget one that failed."""
@@ -65,14 +77,24 @@ class Sharing:
         while self.used > self.capacity:
             self._drop_oldest()
 
-    def stop_for(self, recipe: Hashable) -> None:
-        self._last_overlap.pop(recipe, None)
+    def forget(self, client: Hashable) -> None:
+        self._present.discard(client)
+        self._companions.pop(client, {}).pop(client, None)
 
     def expire(self) -> None:
         oldest_kept = time.monotonic() - _SECONDS_KEPT
-        self._last_overlap = {k: at for k, at in self._last_overlap.items() if at > oldest_kept}
+        for client, companions in list(self._companions.items()):
+            if companions[client] < oldest_kept:
+                del companions[client], self._companions[client]
         while self._batches and next(iter(self._batches.values())).since < oldest_kept:
             self._drop_oldest()
+
+    def _join(self, first: Hashable, second: Hashable) -> None:
+        companions = self._companions.setdefault(first, {})
+        if self._companions.get(second) is not companions:
+            companions.update(self._companions.get(second, {second: 0.0}))
+            self._companions.update(dict.fromkeys(companions, companions))
+        companions[first] = companions[second] = time.monotonic()
 
     def _drop_oldest(self) -> None:
         self.used -= self._batches.popitem(last=False)[1].size

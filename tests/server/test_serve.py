@@ -1,3 +1,4 @@
+import importlib.metadata
 import signal
 import subprocess
 import tempfile
@@ -46,6 +47,11 @@ def refusal(*flags):
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
     return result.stderr
+
+
+def test_the_version_is_printed():
+    output = subprocess.check_output([*FEEDLINE, "--version"], text=True)
+    assert output.split() == ["feedline", importlib.metadata.version("feedline")]
 
 
 def test_a_missing_root_is_refused(tmp_path):

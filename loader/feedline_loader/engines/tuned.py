@@ -59,7 +59,8 @@ class TunedEngine(Engine):
         kernel.finish(finishing, pixels, output)
 
     def undecodable(self, job: ImageJob) -> list[int]:
-        return self._decoder.undecodable(job)
+        # A decoder of its own, since each failure costs a pipeline and its warm buffers.
+        return Decoder(_ONE_THREAD).undecodable(job)
 
     def batches_in_flight(self, batch_size: int) -> int:
         return math.ceil(self.threads / self._chunk_count(batch_size)) + 1

@@ -1,5 +1,8 @@
 """The commands. Each imports what is heavy only when it runs."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 from feedline_server.cli.bench.command import bench
@@ -18,7 +21,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("feedline", importlib.metadata.version("feedline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(serve)
 app.command()(status)
 app.command()(peek)

@@ -3,9 +3,11 @@
 import time
 from dataclasses import dataclass
 
+from feedline_loader.cores import available_cores
 from feedline_server.cli.bench.contestant import Contestant
 
 _LEAST_BATCHES = 2
+_MOST_DRAINED = 500
 _MOST_SECONDS_TO_SETTLE = 60
 
 
@@ -35,7 +37,9 @@ class Round:
 
     @property
     def pace(self) -> float:
-        return sum(self.waits) / len(self.waits)
+        """Seconds a batch. The CPU that one costs sets a floor, which no queue can hide."""
+        floor = self.cpu_seconds_an_image * self.images / available_cores()
+        return max(sum(self.waits), floor) / len(self.waits)
 
 
 def run_round(contestant: Contestant, length: Length, pace: float) -> Round:
@@ -72,10 +76,13 @@ def settle(contestant: Contestant) -> None:
 def _drain(contestant: Contestant, pace: float) -> int:
     """Take what was made off the clock, and then enough for the pipeline to be in full flow."""
     images = sum(len(contestant.next_batch()) for _ in range(contestant.ahead))
-    # A queue that sizes itself may hold more. Ready batches cost next to no time, so they are
-    # all gone once a batch's worth of time has passed.
-    began, taken = time.perf_counter(), 0
-    while taken < contestant.stride or time.perf_counter() - began < pace:
+    # A queue that sizes itself may hold more. Ready batches come far quicker than the pace, so
+    # they are all gone once one batch has been a real wait.
+    began, taken, longest = time.perf_counter(), 0, 0.0
+    while taken < contestant.stride or (
+        (longest < pace / 2 or time.perf_counter() - began < pace) and taken < _MOST_DRAINED
+    ):
+        asked = time.perf_counter()
         images += len(contestant.next_batch())
-        taken += 1
+        taken, longest = taken + 1, max(longest, time.perf_counter() - asked)
     return images
