@@ -19,6 +19,8 @@ def angle_range(angles: Angles) -> tuple[float, float]:
 
 def _check_angles(op: BaseOp, parameter: str) -> None:
     angles = getattr(op, parameter)
+    if max(map(abs, angle_range(angles))) > 720:
+        op.refuse(parameter, "must be within 720 degrees either way")
     if isinstance(angles, tuple):
         op.check_range(parameter)
     elif angles < 0:

@@ -253,6 +253,7 @@ def test_a_canvas_above_the_servers_limit_is_refused_though_it_is_never_delivere
         (lambda: ops.Resize((3, 4), side="longer"), r"size must be one number.*\(3, 4\)"),
         (lambda: ops.RandomResize(40, 40), "max_size must be above min_size.* 40"),
         (lambda: ops.RandomRotation(-5), "degrees must be 0 or more.* -5"),
+        (lambda: ops.RandomRotation(1e308), "degrees must be within 720"),
         (lambda: ops.RandomRotation((9, 1)), r"degrees must be \(low, high\).*\(9.0, 1.0\)"),
         (lambda: ops.RandomRotation(9, "bicubic"), "interpolation must be one of .*'bicubic'"),
         (lambda: ops.RandomAffine(translate=(10, 0)), r"translate .*<= 1.*\(10, 0\)"),
