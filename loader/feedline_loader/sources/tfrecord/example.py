@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from feedline_loader.sources.tfrecord.schema import SequenceExample
 
@@ -19,7 +20,7 @@ _DTYPES = {"float_list": "<f4", "int64_list": "=i8"}
 
 
 def feature_keys(payload: memoryview) -> set[str]:
-    example = SequenceExample.FromString(payload)
+    example = _parsed(payload)
     return {*example.features.by_key, *example.feature_lists.by_key}
 
 
@@ -29,7 +30,7 @@ def feature_values(payload: memoryview, keys: tuple[str, ...]) -> list[Any]:
 
 
 def protobuf_values(payload: memoryview, keys: tuple[str, ...]) -> list[Any]:
-    example = SequenceExample.FromString(payload)
+    example = _parsed(payload)
     features, feature_lists = example.features.by_key, example.feature_lists.by_key
     values = []
     for key in keys:
@@ -40,6 +41,14 @@ def protobuf_values(payload: memoryview, keys: tuple[str, ...]) -> list[Any]:
         else:
             values.append(None)
     return values
+
+
+def _parsed(payload: memoryview) -> Any:
+    try:
+        return SequenceExample.FromString(payload)
+    except UnicodeDecodeError as error:
+        # From the pure-Python protobuf, which importing Paddle selects for child processes too.
+        raise DecodeError(str(error)) from None
 
 
 def _steps(steps: Sequence[Any]) -> Any:
