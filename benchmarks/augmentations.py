@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from speed import report
+
 from feedline import FeedlineError, presets
 from feedline_server.cli.bench.contest import Contest
 from feedline_server.cli.bench.contestant import Contestant
 from feedline_server.cli.bench.results import Setting, result_of
 from feedline_server.cli.bench.rounds import Length
 from feedline_server.cli.bench.served import Served, ServerChoice
-from feedline_server.cli.bench.table import print_results
 from feedline_server.cli.bench.work import Work, restate
 
 TARGET = 1.5
@@ -76,13 +77,8 @@ def meets_target(name: str, photos: str, work: Work, rounds: int, seconds: float
         theirs = contest.enter("torch", partial(data_loader, name, work.beside(ours.facts)))
         contest.run()
     setting = Setting(work.batch_size)
-    feedline, torch = result_of(ours, setting), result_of(theirs, setting, ours)
-    print(f"{name}: {feedline.samples:,} photos, {feedline.threads} threads, {rounds} rounds")
-    print_results([feedline, torch])
-    assert torch.feedline_ratio is not None
-    passed = torch.feedline_ratio.median >= TARGET
-    print(f"{'PASS' if passed else 'FAIL'}: the target is {TARGET}x\n", flush=True)
-    return passed
+    results = [result_of(ours, setting), result_of(theirs, setting, ours)]
+    return report(name, results, rounds, TARGET)
 
 
 def main() -> int:

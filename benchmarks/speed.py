@@ -13,7 +13,7 @@ from feedline import FeedlineError, presets
 from feedline_loader.sources.tfrecord.writer import encode_example, frame_record
 from feedline_server.cli.bench.compare import compare
 from feedline_server.cli.bench.peers import make_peer
-from feedline_server.cli.bench.results import Setting
+from feedline_server.cli.bench.results import Result, Setting
 from feedline_server.cli.bench.rounds import Length
 from feedline_server.cli.bench.served import ServerChoice
 from feedline_server.cli.bench.table import print_results
@@ -47,12 +47,17 @@ def meets_target(title: str, source: str | Path, rounds: int, seconds: float) ->
         rounds,
         Length(seconds),
     )
-    ours, dali = results
+    return report(title, results, rounds, TARGET)
+
+
+def report(title: str, results: list[Result], rounds: int, target: float) -> bool:
+    """Print Feedline's result and one peer's, and say whether their ratio meets the target."""
+    ours, peer = results
     print(f"{title}: {ours.samples:,} photos, {ours.threads} threads, {rounds} rounds")
     print_results(results)
-    assert dali.feedline_ratio is not None
-    passed = dali.feedline_ratio.median >= TARGET
-    print(f"{'PASS' if passed else 'FAIL'}: the target is {TARGET}x\n", flush=True)
+    assert peer.feedline_ratio is not None
+    passed = peer.feedline_ratio.median >= target
+    print(f"{'PASS' if passed else 'FAIL'}: the target is {target}x\n", flush=True)
     return passed
 
 
