@@ -5,11 +5,12 @@ from glob import glob
 from setuptools import Extension, setup
 
 
-def extension(name: str, folder: str) -> Extension:
+def extension(name: str, folder: str, *shared: str) -> Extension:
+    """An extension made of the C files in `folder`, and the `shared` ones from other folders."""
     return Extension(
         name,
-        sources=sorted(glob(f"{folder}/*.c")),
-        depends=sorted(glob(f"{folder}/*.h")),
+        sources=[*sorted(glob(f"{folder}/*.c")), *shared],
+        depends=sorted(glob("loader/native/*/*.h")),
         # No fused multiply-add: every code path must round alike.
         extra_compile_args=["-O3", "-ffp-contract=off"],
         optional=True,

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     uint32_t height, width;
+    int orientation; /* from EXIF: 2 to 8 if the stored pixels must be flipped or turned */
 } Size;
 
 /* For a passthrough file, these set the decoded size and return true. */

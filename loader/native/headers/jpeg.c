@@ -38,7 +38,7 @@ static int exif_orientation(Bytes tiff) {
 /* True for 8-bit grey, and for 8-bit YCbCr with a subsampling that nvJPEG supports. */
 static bool is_supported_frame(Bytes frame, Size *size) {
     if (frame.size < 9 || frame.data[0] != 8 || frame.size != 6 + 3u * frame.data[5]) return false;
-    *size = (Size){big16(frame.data + 1), big16(frame.data + 3)};
+    *size = (Size){.height = big16(frame.data + 1), .width = big16(frame.data + 3)};
     if (!size->height || !size->width) return false;
     if (frame.data[5] == 1) return true;
     const uint8_t *luma = frame.data + 6, *blue = luma + 3, *red = blue + 3;
@@ -87,6 +87,7 @@ bool is_passthrough_jpeg(Bytes file, bool exif, Size *size) {
     if (!components || !has_tables || (components == 3 && !is_ycbcr)) return false;
     if (orientation == ABSENT && xmp.size && memmem(xmp.data, xmp.size, "tiff:Orientation", 16))
         return false;
-    if (orientation >= 5) *size = (Size){size->width, size->height};
+    if (orientation >= 5) *size = (Size){.height = size->width, .width = size->height};
+    size->orientation = orientation;
     return true;
 }

@@ -39,7 +39,7 @@ bool is_passthrough_png(Bytes file, bool exif, bool grey, Size *size, bool *has_
         file.size < SIGNATURE_BYTES + CHUNK_OVERHEAD + HEADER_BYTES)
         return false;
     const uint8_t *header = file.data + SIGNATURE_BYTES + 8;
-    *size = (Size){big32(header + 4), big32(header)};
+    *size = (Size){.height = big32(header + 4), .width = big32(header)};
     if (!size->height || !size->width || header[8] > 8) return false;
     bool converts_to_grey = grey && (header[9] & HAS_COLOUR);
 
