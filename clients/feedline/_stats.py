@@ -22,6 +22,7 @@ _ADVICE = {
     "decode": "decoding. Give the server --cache, more --threads or a GPU, or add a server",
     "transform": "the recipe's ops. Give the server more --threads or a GPU, or add a server",
     "engine": "DALI's decoding and ops. Add a GPU with --device gpu:0,1, or add a server",
+    "server": "the server's CPU, outside the engine. Give the server idle cores, or add a server",
     "network": "the network. Run a server on this host, or raise prefetch= if latency is high",
     "client": "work in this process. Move collate_fn's or transform's work into the recipe",
 }
@@ -74,7 +75,12 @@ def find_bottleneck(seconds: Mapping[str, float]) -> tuple[str | None, str]:
         return "trainer", f"The trainer sets the pace: it waits {share:.0%} of its time for data."
     stage = "client"
     if spent["waiting"] > spent["client"]:
-        stage = max(("storage", "engine", "network"), key=spent.__getitem__)
+        spent["server"] = spent["read"] + spent["plan"]
+        # The server and its engine use the same cores, so they count together against the waits.
+        spent["cpu"] = spent["server"] + spent["engine"]
+        stage = max(("storage", "cpu", "network"), key=spent.__getitem__)
+    if stage == "cpu":
+        stage = max(("engine", "server"), key=spent.__getitem__)
     # "decode" and "transform" are parts of "engine" that omit its queueing time, so they are
     # compared only with each other, once "engine" is known to be the slowest stage.
     if stage == "engine" and spent["decode"]:

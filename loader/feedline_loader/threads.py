@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from feedline_loader.cores import cgroup_folders
+from feedline_loader.storage_time import StorageTimer, waiting_for_threads
 from feedline_protocol.errors import LimitError
 
 Item = TypeVar("Item")
@@ -19,6 +20,8 @@ Result = TypeVar("Result")
 
 _MAX_STORAGE_THREADS = 256
 _IDLE_SECONDS = 2.0
+# Timing a task costs system calls, so `map` times only a sample of its tasks.
+_TASKS_PER_TIMER = 8
 
 _current = threading.local()
 
@@ -75,9 +78,19 @@ class StoragePool:
         """
         group = getattr(_current, "group", None) or threading.get_ident()
         futures: list[Future[Result]] = []
+        timers: list[StorageTimer] = []
+
+        def run(number: int, item: Item) -> Result:
+            if number % _TASKS_PER_TIMER:
+                return function(item)
+            with StorageTimer() as timer:
+                timers.append(timer)
+                return function(item)
+
         try:
-            futures.extend(self.submit(group, partial(function, item)) for item in items)
-            return [future.result() for future in futures]
+            with waiting_for_threads(timers):
+                futures.extend(self.submit(group, partial(run, *pair)) for pair in enumerate(items))
+                return [future.result() for future in futures]
         finally:
             for future in futures:
                 future.cancel()

@@ -22,6 +22,7 @@ from feedline_loader.planning.field import BatchContext, FieldPlan
 from feedline_loader.planning.steps import Allocate, ImageJob, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
+from feedline_loader.storage_time import StorageTimer
 from feedline_protocol.columns import Column
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.keyed import Ids
@@ -132,9 +133,11 @@ class BatchBuilder:
 
     def read(self, pending: PendingBatch) -> None:
         """The only step that waits for storage. Unreadable samples get substitutes."""
-        with _timed(pending.seconds, "storage"):
+        with StorageTimer() as timer:
             while (stored := self._reader.read(pending.substitutes.ids)).errors:
                 pending.substitutes.replace(stored.errors)
+        pending.seconds["storage"] += timer.storage
+        pending.seconds["read"] += timer.elapsed - timer.storage
         pending.stored = stored
 
     def compute(

@@ -16,7 +16,7 @@ from feedline._transport.query import fetch_status
 from feedline_server.cli.bench.rounds import TimedLoader
 
 _IDLE_CHECK_SECONDS = 0.02
-_STAGES = ("storage", "plan", "engine", "decode", "transform", "network", "client")
+_STAGES = ("storage", "read", "plan", "engine", "decode", "transform", "network", "client")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,79 @@
+"""Measuring how long a thread waits for storage, as opposed to the GIL or a free core."""
+
+import ctypes
+import operator
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+# Linux may end a timed sleep this much later than asked.
+_TIMER_SLACK_SECONDS = 0.0001
+
+# Unlike `os.open` and `os.read`, these calls keep the GIL, so measuring adds no waiting of its own.
+_libc = ctypes.PyDLL(None)
+_Line = ctypes.c_char * 64
+
+
+class _Waits(threading.local):
+    for_others = 0.0
+    """The total time that this thread has waited for other threads."""
+    storage = 0.0
+    """The part of `for_others` in which those threads waited for storage."""
+
+
+_waits = _Waits()
+
+
+class StorageTimer:
+    """Times a `with` block on the current thread."""
+
+    elapsed = storage = 0.0
+
+    def __enter__(self) -> "StorageTimer":
+        self._core_wait = _seconds_waiting_for_core()
+        self._start = _counters()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        changes = map(operator.sub, _counters(), self._start)
+        self.elapsed, running, sleeps, disk_reads, for_others, self.storage = changes
+        blocked = self.elapsed - running - for_others
+        if not disk_reads:
+            # A thread that waits for the GIL wakes after each switch interval, so only the longer
+            # sleeps can be waits for a file server or a bucket.
+            blocked -= sleeps * (sys.getswitchinterval() + _TIMER_SLACK_SECONDS)
+        if sleeps and blocked > 0:
+            self.storage += max(0.0, blocked - (_seconds_waiting_for_core() - self._core_wait))
+
+
+@contextmanager
+def waiting_for_threads(timers: Sequence[StorageTimer]) -> Iterator[None]:
+    """Marks a wait for other threads, which are timed by `timers`.
+
+    The wait counts as storage only in the proportion in which those threads waited for storage.
+    """
+    start = time.perf_counter()
+    yield
+    waited = time.perf_counter() - start
+    _waits.for_others += waited
+    if elapsed := sum(timer.elapsed for timer in timers):
+        _waits.storage += waited * sum(timer.storage for timer in timers) / elapsed
+
+
+def _counters() -> tuple[float, ...]:
+    running, usage = time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD)
+    now = time.perf_counter()
+    return now, running, usage.ru_nvcsw, usage.ru_inblock, _waits.for_others, _waits.storage
+
+
+def _seconds_waiting_for_core() -> float:
+    """Returns 0 if the kernel does not report it."""
+    if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC)) < 0:
+        return 0.0
+    size = _libc.read(descriptor, line := _Line(), ctypes.c_size_t(len(line)))
+    _libc.close(descriptor)
+    return int(line.value.split()[1]) / 1e9 if size > 0 else 0.0

@@ -1,0 +1,66 @@
+"""Waits for storage must be told apart from waits for the GIL or a core."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from feedline_loader.storage_time import StorageTimer
+from feedline_loader.threads import StoragePool
+
+
+@pytest.fixture(params=["this thread", "a pool", "nested pools"])
+def storage_share(request):
+    """Calls a function eight times, and returns the share of that time that counts as storage."""
+    outer, inner = StoragePool("chunks", 2), StoragePool("requests", 4)
+
+    def nested(function, items):
+        return outer.map(lambda item: inner.map(function, [item]), items)
+
+    run = {"this thread": map, "a pool": inner.map, "nested pools": nested}[request.param]
+
+    def measure(function):
+        with StorageTimer() as timer:
+            list(run(lambda _: function(), range(8)))
+        return timer.storage / timer.elapsed
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(0.0005)  # As in a server
+    yield measure
+    sys.setswitchinterval(interval)
+
+
+def test_a_blocked_thread_waits_for_storage(storage_share):
+    assert storage_share(lambda: time.sleep(0.05)) > 0.5
+
+
+def test_waiting_for_the_gil_is_not_storage(storage_share, tmp_path):
+    (path := tmp_path / "cached").write_bytes(b"x")
+    done = threading.Event()
+
+    def hold_the_gil():
+        while not done.is_set():
+            sum(range(200_000))
+
+    (rival := threading.Thread(target=hold_the_gil)).start()
+    try:
+        assert storage_share(lambda: [path.read_bytes() for _ in range(3)]) < 0.25
+    finally:
+        done.set()
+        rival.join()
+
+
+def test_waiting_for_a_core_is_not_storage(storage_share):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        assert storage_share(lambda: (time.sleep(1e-6), sum(range(500_000)))) < 0.25
+    finally:
+        os.sched_setaffinity(0, cores)
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
