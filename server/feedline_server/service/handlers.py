@@ -11,6 +11,7 @@ import msgspec
 import zmq
 
 from feedline_loader.engines.base import Engine
+from feedline_loader.engines.dali.pipelines import drop_idle_pipelines
 from feedline_loader.threads import thread_limit_error
 from feedline_protocol import framing, messages
 from feedline_protocol.errors import LimitError, ProtocolError, RecipeError
@@ -59,6 +60,8 @@ class Service:
         self._sessions.expire()
         self.catalog.evict_idle()
         self._sharing.expire()
+        if drop_idle_pipelines():
+            self._heap.schedule_trim()
         self._heap.trim_if_needed()
         self._sessions.counter.record_reading()
         for session in self._sessions:

@@ -1,7 +1,7 @@
 """Decoding with DALI. Only each image's window, the rectangle that the job reads, is decoded."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class DaliDecodingEngine(Engine):
 
 def decoder_inputs(files: Sequence[Any], windows: Rects) -> Inputs:
     return {
-        "files": [np.frombuffer(file, np.uint8) for file in files],
+        "files": list(files),
         "origin": windows[:, :2].astype(np.int32),
         "extent": (windows[:, 2:] - windows[:, :2]).astype(np.int32),
     }
@@ -53,12 +53,15 @@ def decoder_node(nodes: Nodes, op: Decode, config: DeviceConfig) -> Any:
     )
 
 
+@contextmanager
 def decode_windows(
     pool: PipelinePool, op: Decode, files: Sequence[Any], windows: Rects
-) -> AbstractContextManager[list[list[Array]]]:
+) -> Iterator[list[list[Array]]]:
     """Run a pipeline whose only output is the decoded windows, in host memory."""
     inputs = decoder_inputs(files, windows)
-    return pool.run(lambda nodes: [decoder_node(nodes, op, pool.config).cpu()], inputs, key=op)
+    running = pool.run(lambda nodes: [decoder_node(nodes, op, pool.config).cpu()], inputs, key=op)
+    with running as (images,):
+        yield [list(images)]
 
 
 def _bisect_undecodable(pool: PipelinePool, job: ImageJob) -> list[int]:

@@ -41,13 +41,12 @@ def run_graph(
     """Run a job and copy each view's images into its output."""
     with graph_results(pool, job, key) as results:
         for name, images in zip(job.views, results, strict=True):
-            for target, image in zip(outputs[name], images, strict=True):
-                np.copyto(target, image)
+            _copy_images(images, outputs[name])
 
 
 def graph_results(
     pool: PipelinePool, job: ImageJob, key: Hashable
-) -> AbstractContextManager[list[list[Array]]]:
+) -> AbstractContextManager[list[Output]]:
     """Run a job, with one output per view. Jobs with the same `key` must have the same steps."""
     inputs = graph_inputs(job)
     # A pipeline has one fixed output format, and a field's format differs when it is requested
@@ -59,7 +58,7 @@ def graph_results(
 def graph_inputs(job: ImageJob) -> Inputs:
     inputs: dict[str, Array | list[Array]] = {}
     if job.decode is None:
-        inputs["pixels"] = [np.ascontiguousarray(image) for image in job.images]
+        inputs["pixels"] = list(map(np.ascontiguousarray, job.images))
     else:
         window = job.window_to_decode()
         inputs.update(decoder_inputs(job.images, window))
@@ -99,6 +98,14 @@ def split_batch(node: Any, predicate: Any) -> Any:
 def merge_batches(if_true: Any, if_false: Any, predicate: Any) -> Any:
     """Undo `split_batch`, restoring the order of the samples."""
     return fn._conditional.merge(if_true, if_false, predicate=predicate)
+
+
+def _copy_images(images: Output, output: Output) -> None:
+    if isinstance(images, np.ndarray) and isinstance(output, np.ndarray):
+        np.copyto(output, images)
+    else:
+        for target, image in zip(output, images, strict=True):
+            np.copyto(target, image)
 
 
 def _nodes_at(index: int, nodes: Nodes) -> Nodes:

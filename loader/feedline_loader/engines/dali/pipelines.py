@@ -1,27 +1,42 @@
 """Building, running and reusing DALI pipelines."""
 
+import os
 import re
 import threading
+import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn
+from nvidia.dali import Pipeline, backend, fn
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from feedline_loader.engines.base import EngineFailure
-from feedline_loader.planning.steps import Array
+from feedline_loader.planning.steps import Array, Output
 from feedline_protocol.errors import ServerError
 
-Inputs = Mapping[str, Array | list[Array]]
+Inputs = Mapping[str, Array | list[Any]]
+"""By name: an array with one row per sample, or a list of contiguous arrays or bytes."""
 Nodes = dict[str, Any]
 """The DALI graph node of each input, by name."""
 DefineGraph = Callable[[Nodes], Sequence[Any]]
 """Adds operators to the input nodes and returns the output nodes."""
+_IdlePipelines = deque[tuple[Pipeline, float]]
+"""Each pipeline with the time of its last use, oldest first. A deque's methods need no lock."""
 
+# DALI would keep host buffers of over 32 MB in a pool that never shrinks. It reads this variable at
+# its first allocation.
+os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "0")
+
+_MAX_IDLE_SECONDS = 60
 # DALI numbers the operators of all graphs from global counters, so builds must not overlap.
 _build_lock = threading.Lock()
+_pools: "weakref.WeakSet[PipelinePool]" = weakref.WeakSet()
+_pools_lock = threading.Lock()
 # DALI raises the same exception type for a resource failure as for a bad image, so only the message
 # tells them apart.
 _RESOURCE_ERROR = re.compile(r".*(bad_alloc|Can't allocate|CUDA (allocation|\w+ API error)).*")
@@ -37,17 +52,14 @@ class DeviceConfig:
 
 
 def define_pipeline(define: DefineGraph, inputs: Inputs, config: DeviceConfig) -> Pipeline:
-    on_gpu = config.gpu is not None
     pipeline = Pipeline(
         batch_size=_batch_size(inputs),
         num_threads=config.threads,
         device_id=config.gpu,
         prefetch_queue_depth=1,
-        # Only DALI's dynamic executor can copy GPU results to the host. It costs more per call, so
-        # CPU pipelines do not use it.
-        exec_dynamic=on_gpu,
-        exec_async=on_gpu,
-        exec_pipelined=on_gpu,
+        # The dynamic executor frees each buffer after its last use. The static executor would keep
+        # the buffers between calls, and cannot copy GPU results to the host.
+        exec_dynamic=True,
     )
     with pipeline:
         nodes = {
@@ -65,20 +77,22 @@ class PipelinePool:
 
     def __init__(self, config: DeviceConfig) -> None:
         self.config = config
-        self._idle: dict[Hashable, list[Pipeline]] = {}
+        self._idle: dict[Hashable, _IdlePipelines] = {}
+        with _pools_lock:
+            _pools.add(self)
 
     @contextmanager
     def run(
         self, define: DefineGraph, inputs: Inputs, key: Hashable = None
-    ) -> Iterator[list[list[Array]]]:
-        """Yield a list of images per output. DALI reuses their memory after the block ends.
+    ) -> Iterator[list[Output]]:
+        """Yield each output's images. They share one buffer, so copy any image that is to be kept.
 
         Calls with the same `key` share pipelines, so they must define the same graph.
         """
-        idle = self._idle.setdefault(key, [])
+        idle = self._idle.setdefault(key, deque())
         pipeline = self._reuse_or_build(idle, define, inputs)
         try:
-            outputs = pipeline.run(**inputs)
+            outputs = pipeline.run(**{name: _as_batch(data) for name, data in inputs.items()})
         except (RuntimeError, ValueError, IndexError) as error:
             # A failed pipeline stays broken, so it is not reused. The traceback must not keep its
             # threads and buffers alive until the next garbage collection.
@@ -90,23 +104,58 @@ class PipelinePool:
                     "batch_size, give the server more memory, or start it with --device cpu."
                 ) from None
             failed = re.search(r"Failed to decode sample #(\d+)", str(error))
-            failed_file = inputs["files"][int(failed[1])] if failed else None
+            failed_file = (
+                np.frombuffer(inputs["files"][int(failed[1])], np.uint8) if failed else None
+            )
             raise EngineFailure(str(error), failed_file) from None
-        yield [[np.asarray(image) for image in output] for output in outputs]
-        idle.append(pipeline)
+        idle.append((pipeline, time.monotonic()))
+        yield [_as_arrays(output) for output in outputs]
+
+    def drop_unused_since(self, cutoff: float) -> int:
+        dropped = 0
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while idle[0][1] < cutoff:
+                    idle.popleft()
+                    dropped += 1
+        return dropped
 
     def _reuse_or_build(
-        self, idle: list[Pipeline], define: DefineGraph, inputs: Inputs
+        self, idle: _IdlePipelines, define: DefineGraph, inputs: Inputs
     ) -> Pipeline:
-        with _build_lock:
-            while idle:
-                pipeline = idle.pop()
+        with suppress(IndexError):
+            while True:
+                pipeline, _ = idle.pop()
                 if pipeline.max_batch_size >= _batch_size(inputs):
                     return pipeline
+        with _build_lock:
             pipeline = define_pipeline(define, inputs, self.config)
             pipeline.build()
             return pipeline
 
 
+def drop_idle_pipelines(idle_seconds: float = _MAX_IDLE_SECONDS) -> bool:
+    """Free the threads and buffers of every pool's unused pipelines. True if there were any."""
+    with _pools_lock:
+        pools = list(_pools)
+    dropped = sum(pool.drop_unused_since(time.monotonic() - idle_seconds) for pool in pools)
+    if dropped:
+        backend.ReleaseUnusedMemory()  # DALI pools GPU memory and pinned memory.
+    return dropped > 0
+
+
 def _batch_size(inputs: Inputs) -> int:
     return len(next(iter(inputs.values())))
+
+
+def _as_batch(data: Array | list[Any]) -> Any:
+    """Wrap a list without copying. Given the list itself, DALI checks each sample in Python."""
+    if isinstance(data, list):
+        return TensorListCPU(list(map(TensorCPU, data)), contiguous=False)
+    return data
+
+
+def _as_arrays(batch: TensorListCPU) -> Output:
+    if batch.is_dense_tensor():
+        return np.asarray(batch.as_tensor())
+    return list(map(np.asarray, batch))
