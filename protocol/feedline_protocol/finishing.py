@@ -5,6 +5,7 @@ which are called "compact".
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,6 +16,10 @@ from numpy.typing import NDArray
 from feedline_protocol.columns import Column
 
 Apply = Callable[["Finishing", NDArray[Any], NDArray[Any]], None]
+
+# Few enough to stay in the CPU's cache between NumPy calls, but enough that a batch takes only a
+# few calls: after each call, the thread may wait milliseconds for a busy trainer to yield the GIL.
+_VALUES_PER_CALL = 2**21
 
 
 class Finishing(msgspec.Struct, frozen=True, dict=True):
@@ -50,19 +55,21 @@ class Finishing(msgspec.Struct, frozen=True, dict=True):
         return output
 
     def apply(self, pixels: NDArray[np.uint8], output: NDArray[Any]) -> None:
-        """Normalize a batch into `output`, one image at a time to stay in the CPU cache."""
+        """Normalize a batch into `output`."""
+        rows = math.ceil(_VALUES_PER_CALL / max(1, math.prod(pixels.shape[1:])))
+        for start in range(0, len(pixels), rows):
+            self._apply_to_chunk(pixels[start : start + rows], output[start : start + rows])
+
+    def _apply_to_chunk(self, pixels: NDArray[np.uint8], output: NDArray[Any]) -> None:
         if not (self.is_affine and self.dtype == "float32"):
-            for image, target in zip(pixels, output, strict=True):
-                for channel, levels in enumerate(self.levels):
-                    index = (channel,) if self.planar else (..., channel)
-                    np.take(levels, image[index], out=target[index], mode="wrap")
+            for channel, levels in enumerate(self.levels):
+                index = (slice(None), channel) if self.planar else (..., channel)
+                np.take(levels, pixels[index], out=output[index], mode="wrap")
             return
         # For HWC, tile the values across a row: NumPy is slow to broadcast over an axis of size 3.
         scale, shift = (
             values[:, None, None] if self.planar else np.tile(values, (pixels.shape[2], 1))
             for values in np.array([self.scale, self.shift], np.float32)
         )
-        for image, target in zip(pixels, output, strict=True):
-            target[...] = image
-            target *= scale
-            target += shift
+        np.multiply(pixels, scale, out=output)
+        output += shift

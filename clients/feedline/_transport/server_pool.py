@@ -28,6 +28,7 @@ from feedline._transport.descriptors import (
     require_descriptors,
 )
 from feedline._transport.discovery import ConnectionOptions, ServerDiscovery
+from feedline._transport.normalizer import Normalizer
 from feedline._transport.private_server import PrivateServer
 from feedline._transport.session import BatchRequest, ServerSession, resolve_future
 from feedline._transport.socket import WakeupPipe, no_answer_error
@@ -122,7 +123,7 @@ class ServerPool:
     """A loader's connection to all of its servers.
 
     The public methods run on the trainer's threads. One background thread, `_run`, owns the
-    sockets. A request stays pending until its future is done, and is sent again whenever no live
+    sockets. A request stays pending until it is done, and is sent again whenever no live
     server is working on it. That rule alone implements failover.
     """
 
@@ -158,6 +159,7 @@ class ServerPool:
         self._is_closing = self._lookup_was_failing = False
         self._seconds_since_first_open = 0.0
         self._wakeup = WakeupPipe()
+        self._normalizer = Normalizer()
         # Each pool has its own context, because ZeroMQ's process-wide context is unusable after a
         # fork.
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -308,7 +310,9 @@ class ServerPool:
 
     def _connect(self, address: str) -> _Server:
         request, warn = self._open_request, self._queue_warning
-        return _Server(ServerSession(self._context, address, request, self._options, warn))
+        return _Server(
+            ServerSession(self._context, address, request, self._options, warn, self._normalizer)
+        )
 
     def _poll(self) -> None:
         servers = {server.session.socket.raw: server for server in self._servers}
@@ -425,7 +429,7 @@ class ServerPool:
             self._pending.append(self._submitted.popleft())
         for server in self._servers:
             server.withdraw_done_requests()
-        self._pending = [request for request in self._pending if not request.future.done()]
+        self._pending = [request for request in self._pending if not request.is_done]
         # A lost server keeps its requests, because it may reconnect and still answer them.
         in_flight = _requests_of([server for server in self._servers if server.is_alive])
         ready = [server for server in self._servers if server.is_ready]
@@ -450,6 +454,7 @@ class ServerPool:
     def _shut_down(self, error: FeedlineError) -> None:
         self._fatal_error = error
         self._discovery.stop()
+        self._normalizer.stop()
         for server in self._servers:
             server.session.close(notify=server.is_alive)
         resolve_future(self.dataset, error)

@@ -14,6 +14,7 @@ import zmq
 from msgspec.structs import replace
 
 from feedline._transport.discovery import ConnectionOptions
+from feedline._transport.normalizer import Normalizer
 from feedline._transport.shared_memory import SlotTable
 from feedline._transport.socket import DealerSocket
 from feedline._transport.unpacking import ReceivedBatch, unpack
@@ -33,6 +34,13 @@ class BatchRequest:
     rows: bytes
     future: Future[ReceivedBatch]
     sent_at: float = 0.0
+    has_arrived: bool = False
+    """The future is resolved later than this if the batch must first be normalized."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether no server needs to work on the request any more."""
+        return self.has_arrived or self.future.done()
 
 
 def resolve_future(future: Future[Any], outcome: ReceivedBatch | FeedlineError) -> None:
@@ -64,6 +72,7 @@ class ServerSession:
         open_request: messages.Open,
         options: ConnectionOptions,
         warn: Callable[[str], None],
+        normalizer: Normalizer,
     ) -> None:
         self.address = address
         self.requests: dict[int, BatchRequest] = {}
@@ -75,6 +84,7 @@ class ServerSession:
         self.silent_seconds = 0.0
         """The time since a message, or part of one, last arrived."""
         self.open_request, self._options, self._warn = open_request, options, warn
+        self._normalizer = normalizer
         self._use_shared_memory = options.shared_memory
         self._is_full = False
         self._ids = itertools.count(1)
@@ -110,7 +120,7 @@ class ServerSession:
 
     def withdraw_done(self) -> list[BatchRequest]:
         """Withdraw and return the requests that were cancelled, or answered by another server."""
-        done = [id for id, request in self.requests.items() if request.future.done()]
+        done = [id for id, request in self.requests.items() if request.is_done]
         for id in done:
             self._send(messages.Cancel(id))
         return [self.requests.pop(id) for id in done]
@@ -236,9 +246,11 @@ class ServerSession:
             return None
         server_seconds = batch.seconds.pop("server", 0.0)
         batch.seconds["network"] = max(0.0, arrived_at - request.sent_at - server_seconds)
-        if not self._options.normalizes_on_device:
-            batch = batch.normalized()
-        resolve_future(request.future, batch)
+        request.has_arrived = True
+        if batch.compact and not self._options.normalizes_on_device:
+            self._normalizer.submit(batch, request.future)
+        else:
+            resolve_future(request.future, batch)
         return reply
 
     def _receive_failure(self, reply: messages.Failure) -> messages.Failure | None:
@@ -255,7 +267,8 @@ class ServerSession:
             # requests. Send it nothing more until the next tick.
             self._is_full = True
         elif request:
-            resolve_future(request.future, error_named(reply.kind, reply.message))
+            if not request.has_arrived:
+                resolve_future(request.future, error_named(reply.kind, reply.message))
             return reply
         elif self.opened is None or reply.id == 0:
             self.disable(error_named(reply.kind, reply.message))

@@ -1,13 +1,18 @@
 """Compact batches travel as uint8 and are normalized to the same values."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 
 import feedline.torch
 from feedline import Field, Loader, Recipe, ops, presets, sources
+from feedline._transport import session
 from feedline.torch._upload import map_tensors
+from feedline_protocol.finishing import Finishing
 from support.batches import fingerprints
+from support.servers import eventually
 
 
 @pytest.mark.parametrize("layout", ["CHW", "HWC"])
@@ -50,3 +55,38 @@ def test_images_of_unequal_size_are_normalized_for_a_collate_fn(photos, server):
     )
     assert all(map(np.array_equal, small, full))
     assert small[0].dtype == np.float32
+
+
+def test_replies_keep_arriving_while_a_batch_is_normalized(photos, server, monkeypatch):
+    recipe = presets.imagenet_train(photos, batch_size=2, size=16)
+    expected = fingerprints(Loader(recipe, server, compact=False))
+    unpacked, normalizing_threads = [], set()
+    unpack, apply = session.unpack, Finishing.apply
+
+    def apply_after_three_replies(*arguments):
+        normalizing_threads.add(threading.current_thread())
+        eventually(lambda: len(unpacked) >= 3)
+        apply(*arguments)
+
+    monkeypatch.setattr(session, "unpack", lambda *given: unpacked.append(1) or unpack(*given))
+    monkeypatch.setattr(Finishing, "apply", apply_after_three_replies)
+    with Loader(recipe, server, compact=True) as loader:
+        assert fingerprints(loader) == expected
+    (thread,) = normalizing_threads
+    assert thread is not threading.current_thread()
+    eventually(lambda: not thread.is_alive())
+
+
+def test_a_failure_to_normalize_reaches_the_trainer(photos, server, monkeypatch):
+    monkeypatch.setattr(Finishing, "apply", lambda *_: np.empty(2**60, np.uint8))
+    recipe = presets.imagenet_train(photos, batch_size=2, size=16)
+    with Loader(recipe, server, compact=True) as loader, pytest.raises(MemoryError):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize("layout", ["CHW", "HWC"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_batch_of_several_chunks_is_normalized_exactly(photos, server, dtype, layout):
+    recipe = presets.imagenet_train(photos, batch_size=5, size=600, dtype=dtype, layout=layout)
+    small, full = (Loader(recipe, server, compact=flag).peek() for flag in (True, False))
+    assert np.array_equal(small["image"], full["image"])

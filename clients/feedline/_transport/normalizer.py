@@ -1,0 +1,46 @@
+"""Normalizing compact batches on a thread of their own.
+
+On the socket thread, that work would delay requests and pings. On the trainer's thread, it would
+delay training.
+"""
+
+import threading
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from queue import SimpleQueue
+
+from feedline._transport.unpacking import ReceivedBatch
+
+
+class Normalizer:
+    """Its thread starts at the first batch. Only the socket thread may call the methods."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[ReceivedBatch, Future[ReceivedBatch]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="feedline-normalize", daemon=True)
+
+    def submit(self, batch: ReceivedBatch, future: Future[ReceivedBatch]) -> None:
+        """Resolve `future` with the normalized batch."""
+        if self._thread.ident is None:
+            self._thread.start()
+        self._jobs.put((batch, future))
+
+    def stop(self) -> None:
+        """The thread ends after the batches that were submitted."""
+        self._jobs.put(None)
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            _normalize(*job)
+            del job  # Otherwise the idle thread keeps the batch's memory in use.
+
+
+def _normalize(batch: ReceivedBatch, future: Future[ReceivedBatch]) -> None:
+    if future.done():
+        return
+    # The future may still be cancelled at any moment.
+    try:
+        future.set_result(batch.normalized())
+    except Exception as error:
+        with suppress(InvalidStateError):
+            future.set_exception(error)
