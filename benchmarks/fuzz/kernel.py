@@ -1,7 +1,8 @@
 """Fuzz the CPU kernel under AddressSanitizer and UndefinedBehaviorSanitizer.
 
-Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, boxes and
-addresses. The AVX2 and portable code must give the same bytes, and match Pillow on its filters.
+Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, windows, boxes
+and addresses. The AVX2 and portable code must give the same bytes, and match Pillow on its filters
+and NumPy on padding.
 
     python benchmarks/fuzz/kernel.py --seconds 60 --seed 0
 """
@@ -29,12 +30,17 @@ PILLOW_FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
 }
+PADDING_MODES = ["constant", "edge", "reflect", "symmetric"]
+FILL = 114
 
 
 @dataclass(frozen=True)
 class Case:
     source: NDArray[np.uint8] = field(repr=False)
+    window: tuple[int, int, int, int]
     box: tuple[float, float, float, float]
+    """Relative to the window."""
+    padding: str | None
     size: tuple[int, int]
     flip: int
     filter: str
@@ -77,15 +83,26 @@ def draw_interval(random: np.random.Generator, size: int, whole: bool) -> tuple[
 def draw_case(random: np.random.Generator) -> Case:
     source = draw_source(random)
     height, width, channels = source.shape
-    plain_crop = random.random() < 0.2
-    top, bottom = draw_interval(random, height, plain_crop or random.random() < 0.2)
-    left, right = draw_interval(random, width, plain_crop or random.random() < 0.2)
+    window = (0, 0, height, width)
+    if has_window := random.random() < 0.3:
+        (y0, y1), (x0, x1) = draw_interval(random, height, True), draw_interval(random, width, True)
+        window, height, width = (int(y0), int(x0), int(y1), int(x1)), int(y1 - y0), int(x1 - x0)
+    plain_crop = random.random() < 0.3
+    whole = plain_crop or has_window  # Adding the window's corner would round a fractional box.
+    top, bottom = draw_interval(random, height, whole or random.random() < 0.2)
+    left, right = draw_interval(random, width, whole or random.random() < 0.2)
+    padding = str(random.choice(PADDING_MODES)) if plain_crop and random.random() < 0.5 else None
+    if padding:
+        top, left = random.integers(-40, (height + 20, width + 20)).tolist()
+        bottom, right = np.add((top, left), draw_sides(random)).tolist()
     magnitude = np.float32(10 ** random.uniform(-9, 4))
     scale, shift = random.standard_normal((2, channels), np.float32) * magnitude
     offsets = [0, 4 * int(random.integers(16)), int(random.integers(64))]
     return Case(
         source=source,
+        window=window,
         box=(top, left, bottom, right),
+        padding=padding,
         size=(int(bottom - top), int(right - left)) if plain_crop else draw_sides(random),
         flip=int(random.integers(4)),
         filter=str(random.choice([*PILLOW_FILTERS, "bilinear_opencv"])),
@@ -103,24 +120,43 @@ def kernel_output(kernel: ModuleType, case: Case, portable: bool) -> bytes:
     length = case.output_offset + int(np.prod(shape)) * np.dtype(case.dtype).itemsize
     memory = np.full(length, 0xAA, np.uint8)
     output = np.ndarray(shape, case.dtype, memory, case.output_offset)
-    images = [case.source], np.array([case.box], float), np.array([case.flip], np.uint8), [output]
-    kernel.resample(*images, case.filter, case.scale, case.shift, case.planar, portable)
+    boxes = np.array([case.box], float) + case.window[:2] * 2
+    flips = np.array([[case.flip & 2, case.flip & 1]], bool)
+    images = [case.source], np.array([case.window]), boxes, flips, output[None]
+    settings = case.filter, case.scale, case.shift, case.planar, case.padding, FILL
+    kernel.resample(*images, *settings, portable)
     assert (memory[: case.output_offset] == 0xAA).all(), "wrote before the output"
     return output.tobytes()
 
 
-def pillow_output(case: Case) -> bytes | None:
+def resized_by_pillow(source: NDArray[np.uint8], case: Case) -> NDArray[Any] | None:
     """None where Pillow has no answer: another filter, or a box too thin for its precision."""
-    height, width, channels = case.source.shape
+    height, width, channels = source.shape
     top, left, bottom, right = np.clip(case.box, 0, [height, width] * 2).tolist()
     if case.filter not in PILLOW_FILTERS or min(bottom - top, right - left) < 1e-3:
         return None
     method = PILLOW_FILTERS[case.filter]
-    image = Image.fromarray(case.source[..., 0] if channels == 1 else case.source)
+    image = Image.fromarray(source[..., 0] if channels == 1 else source)
     # One axis at a time, because Pillow 13 takes the vertical pass first for some shapes.
     image = image.resize((case.size[1], height), method, (left, 0, right, height))
     image = image.resize(case.size[::-1], method, (0, top, image.width, bottom))
-    pixels: NDArray[Any] = np.asarray(image).reshape(*case.size, channels)
+    return np.asarray(image).reshape(*case.size, channels)
+
+
+def padded_by_numpy(source: NDArray[np.uint8], case: Case) -> NDArray[Any]:
+    top, left, bottom, right = map(int, case.box)
+    margins = np.maximum([(-top, bottom), (-left, right), (0, 0)], 0)
+    options: dict[str, Any] = {"constant_values": FILL} if case.padding == "constant" else {}
+    padded: NDArray[Any] = np.pad(source, margins, **options | {"mode": case.padding})
+    return padded[max(top, 0) :, max(left, 0) :][: case.size[0], : case.size[1]]
+
+
+def expected_output(case: Case) -> bytes | None:
+    top, left, bottom, right = case.window
+    source = case.source[top:bottom, left:right]
+    pixels = padded_by_numpy(source, case) if case.padding else resized_by_pillow(source, case)
+    if pixels is None:
+        return None
     pixels = pixels[:: -1 if case.flip & 2 else 1, :: -1 if case.flip & 1 else 1]
     if case.dtype != "uint8":
         with np.errstate(over="ignore"):
@@ -139,7 +175,7 @@ def fuzz(folder: str, seed: int, seconds: float) -> None:
         assert fastest == kernel_output(kernel, case, portable=True), (
             f"AVX2 and portable differ at {label}"
         )
-        assert pillow_output(case) in (None, fastest), f"Pillow differs at {label}"
+        assert expected_output(case) in (None, fastest), f"Pillow or NumPy differs at {label}"
         count += 1
     print(f"{count} cases passed ({kernel.simd} against portable, seed {seed})")
 

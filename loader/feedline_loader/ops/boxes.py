@@ -49,7 +49,7 @@ def boxes(op: ops.Boxes, column: Column, context: OpContext) -> Column:
     corners = np.concatenate(per_image).reshape(-1, 2, 2)[:, :, ::-1]
     size = plan.stored_size[image_of_box, None]
     corners = np.clip(corners * size if op.stored_as == "fractions" else corners, 0, size)
-    for transform in plan.transforms:
+    for transform in plan.transforms():
         corners = _transform_boxes(corners, transform, image_of_box)
 
     ends = np.cumsum(counts)[:-1]

@@ -8,8 +8,8 @@ from nvidia.dali import fn
 
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import image_op
-from feedline_loader.planning.image_plan import ImagePlan, scale_and_shift
-from feedline_loader.planning.steps import Array, Points, Sizes
+from feedline_loader.planning.image_plan import ImagePlan
+from feedline_loader.planning.steps import Padding, Points, Sizes
 from feedline_loader.row_errors import reject_rows
 from feedline_protocol import ops
 from feedline_protocol.ops.base import height_width
@@ -57,20 +57,8 @@ def pad(
         border = {"out_of_bounds_policy": _DALI_PAD_MODES[mode], "fill_values": fill}
         return fn.slice(images, start=start, shape=shape, axes=[0, 1], **border)
 
-    def host(image: Array, start: Array, shape: Array) -> Array:
-        (top, left), (height, width) = start.tolist(), shape.tolist()
-        canvas = np.full((height, width, image.shape[2]), fill, np.uint8)
-        part = image[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-        canvas[max(-top, 0) :, max(-left, 0) :][: part.shape[0], : part.shape[1]] = part
-        return canvas
-
-    plan.apply(
-        build,
-        scale_and_shift(1, offset, size),
-        host if mode == "constant" else None,
-        start=(-offset).astype(np.int32),
-        shape=size.astype(np.int32),
-    )
+    inputs = {"start": (-offset).astype(np.int32), "shape": size.astype(np.int32)}
+    plan.pad(Padding(build, inputs, mode=mode, fill=fill), offset, size)
 
 
 @image_op(ops.CentralFraction)

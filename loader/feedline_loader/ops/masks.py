@@ -22,7 +22,7 @@ _EDGE_EPSILON = 1e-7
 def mask(op: ops.Mask, column: Column, context: OpContext) -> Column:
     plan, limits = context.batch.plans[op.image], context.batch.limits
     limits.check_batch(len(column), int(plan.size.prod(axis=1).sum()) * np.dtype(op.dtype).itemsize)
-    inverses = [(transform.inverse_matrix(), transform.size) for transform in plan.transforms]
+    inverses = [(transform.inverse_matrix(), transform.size) for transform in plan.transforms()]
     masks: Column
     if (plan.size == plan.size[0]).all():
         masks = np.empty((len(column), *plan.size[0]), op.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,14 @@ from feedline_loader.planning.steps import (
     Branch,
     GraphStep,
     OutputFormat,
+    Padding,
     Points,
     Resample,
     Sizes,
     Step,
     View,
+    areas,
+    rects,
 )
 from feedline_protocol.ops.base import Interpolation
 
@@ -49,11 +53,14 @@ class ImagePlan:
         so an op may choose its steps from `min_size`, but not from `size`."""
         self.channels = channels
         self.output_format = OutputFormat.uint8(channels)
-        self.transforms: list[PointTransform] = []
-        """Boxes and masks replay these transforms to follow the image."""
         self.max_canvas_pixels = 0
         """The area of the largest image that padding or a warp produces."""
         self._steps: list[Step] = [Resample.whole(size)]
+        self._transforms: list[Callable[[], PointTransform]] = []
+
+    def transforms(self) -> list[PointTransform]:
+        """The transforms that boxes and masks replay to follow the image. Made only on request."""
+        return [make() for make in self._transforms]
 
     def broadcast(self, pair: ArrayLike) -> Sizes:
         """One number or one (height, width), repeated for every image."""
@@ -67,11 +74,11 @@ class ImagePlan:
             start = np.where(step.flips, step.size - origin - size, origin)
         scale = step.scale()
         corner = step.box[:, :2] + start * scale
-        box = np.hstack([corner, corner + size * scale])
+        box = rects(corner, corner + size * scale)
         # After a resize, the filter still reads the pixels just outside the crop.
         window = step.window if step.filter else box.astype(np.int64)
         self._steps[-1] = replace(step, window=window, box=box, size=size)
-        self._scale_and_shift(1, -origin, size)
+        self._move_points(lambda: _scale_and_shift(1, -origin, size), size)
         self.min_size = (1, 1)
 
     def resize(self, size: Sizes, interpolation: Interpolation) -> None:
@@ -80,7 +87,8 @@ class ImagePlan:
             step = Resample.whole(self.size)
             self._steps.append(step)
         self._steps[-1] = replace(step, size=size, filter=interpolation)
-        self._scale_and_shift(size / self.size, 0, size)
+        old_size = self.size
+        self._move_points(lambda: _scale_and_shift(size / old_size, 0, size), size)
         self.min_size = (1, 1)
 
     def flip(self, chosen: NDArray[np.bool_], axis: int) -> None:
@@ -88,7 +96,13 @@ class ImagePlan:
         flips = np.zeros(self.size.shape, bool)
         flips[:, axis] = chosen
         self._steps[-1] = replace(step, flips=flips if step.flips is None else flips ^ step.flips)
-        self._scale_and_shift(1 - 2 * flips, flips * self.size, self.size)
+        size = self.size
+        self._move_points(lambda: _scale_and_shift(1 - 2 * flips, flips * size, size), size)
+
+    def pad(self, step: Padding, offset: Points, size: Sizes) -> None:
+        """Add the step that places each image at `offset` on a canvas of `size`."""
+        self._steps.append(step)
+        self._move_to_canvas(lambda: _scale_and_shift(1, offset, size), size)
 
     def apply(
         self,
@@ -107,23 +121,18 @@ class ImagePlan:
         """
         self._steps.append(GraphStep(build, inputs, host))
         if transform is not None:
-            self.transforms.append(transform)
-            self.size = transform.size
-            self.max_canvas_pixels = max(self.max_canvas_pixels, int(self.size.prod(axis=1).max()))
+            self._move_to_canvas(lambda: transform, transform.size)
 
     @contextmanager
     def only(self, chosen: NDArray[np.bool_]) -> Iterator[None]:
         """Steps added inside the block run only on the chosen images."""
-        steps, transforms, size, min_size = self._steps, self.transforms, self.size, self.min_size
-        self._steps, self.transforms = [], []
+        steps, transforms, size, min_size = self._steps, self._transforms, self.size, self.min_size
+        self._steps, self._transforms = [], []
         yield
         if self._steps:
             steps.append(Branch(chosen, tuple(self._steps)))
-        for transform in self.transforms:
-            matrix = np.where(chosen[:, None, None], transform.matrix, np.eye(2, 3))
-            new_size = np.where(chosen[:, None], transform.size, size)
-            transforms.append(PointTransform(matrix, new_size))
-        self._steps, self.transforms = steps, transforms
+        transforms.extend(partial(_only_chosen, make, chosen, size) for make in self._transforms)
+        self._steps, self._transforms = steps, transforms
         self.size = np.where(chosen[:, None], self.size, size)
         height, width = map(min, min_size, self.min_size)
         self.min_size = (height, width)
@@ -153,12 +162,24 @@ class ImagePlan:
             self._steps.append(step)
         return step
 
-    def _scale_and_shift(self, scale: ArrayLike, shift: ArrayLike, size: Sizes) -> None:
-        self.transforms.append(scale_and_shift(scale, shift, size))
+    def _move_points(self, make_transform: Callable[[], PointTransform], size: Sizes) -> None:
+        self._transforms.append(make_transform)
         self.size = size
 
+    def _move_to_canvas(self, make_transform: Callable[[], PointTransform], size: Sizes) -> None:
+        self._move_points(make_transform, size)
+        self.max_canvas_pixels = max(self.max_canvas_pixels, int(areas(size).max()))
 
-def scale_and_shift(scale: ArrayLike, shift: ArrayLike, size: Sizes) -> PointTransform:
+
+def _only_chosen(
+    make_transform: Callable[[], PointTransform], chosen: NDArray[np.bool_], old_size: Sizes
+) -> PointTransform:
+    transform = make_transform()
+    matrix = np.where(chosen[:, None, None], transform.matrix, np.eye(2, 3))
+    return PointTransform(matrix, np.where(chosen[:, None], transform.size, old_size))
+
+
+def _scale_and_shift(scale: ArrayLike, shift: ArrayLike, size: Sizes) -> PointTransform:
     matrix = np.zeros((len(size), 2, 3))
     matrix[:, (0, 1), (0, 1)] = scale
     matrix[:, :, 2] = shift

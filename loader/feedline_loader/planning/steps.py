@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline_protocol.ops import Decode
 from feedline_protocol.ops.base import Interpolation
+from feedline_protocol.ops.geometry import PaddingMode
 
 Array = NDArray[Any]
 Sizes = NDArray[np.int64]
@@ -25,6 +26,16 @@ Allocate = Callable[[Sequence[int], DTypeLike], Array]
 RowSelection = slice | list[int]
 Output = Array | list[Array]
 """A stacked array if all images have the same size, and otherwise one array per image."""
+
+
+def rects(start: Array, stop: Array) -> Array:
+    """Join top left and bottom right corners into rectangles."""
+    return np.concatenate((start, stop), axis=1)
+
+
+def areas(size: Sizes) -> NDArray[np.int64]:
+    # NumPy's reductions, such as prod(axis=1), are many times slower along so short an axis.
+    return size[:, 0] * size[:, 1]
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,8 @@ class Resample:
 
     @classmethod
     def whole(cls, size: Sizes) -> "Resample":
-        window = np.hstack([np.zeros_like(size), size])
+        window = np.zeros((len(size), 4), np.int64)
+        window[:, 2:] = size
         return cls(window, window.astype(np.float64), size)
 
     @property
@@ -57,15 +69,18 @@ class Resample:
 
     def with_minimal_window(self) -> "Resample":
         """The same step with its window shrunk to what the filter reads, so less is decoded."""
+        if self.filter is None:
+            return self
         reach = (2 if self.filter == "bicubic" else 1) * np.maximum(self.scale(), 1) + 1
         start = np.maximum(np.floor(self.box[:, :2] - reach), self.window[:, :2])
         stop = np.minimum(np.ceil(self.box[:, 2:] + reach), self.window[:, 2:])
-        return replace(self, window=np.hstack([start, stop]).astype(np.int64))
+        return replace(self, window=rects(start, stop).astype(np.int64))
 
     def relative_to(self, origin: Points) -> "Resample":
         """The same step on an image that has been cropped to start at `origin`."""
-        shift = np.tile(origin, 2)
-        return replace(self, window=self.window - shift, box=self.box - shift)
+        shift = rects(origin, origin)
+        window, box = self.window - shift, self.box - shift
+        return Resample(window, box, self.size, self.filter, self.flips, self.is_random)
 
     def crop_to_window(self, images: Sequence[Array]) -> list[Array]:
         return [
@@ -90,6 +105,14 @@ class GraphStep:
 
     def select(self, rows: RowSelection) -> "GraphStep":
         return replace(self, inputs={name: value[rows] for name, value in self.inputs.items()})
+
+
+@dataclass(frozen=True)
+class Padding(GraphStep):
+    """A crop that may extend past the image. Its inputs are its `start` and its `shape`."""
+
+    mode: PaddingMode = "constant"
+    fill: int = 0
 
 
 @dataclass(frozen=True)
@@ -148,12 +171,12 @@ class View:
 
     def nbytes(self) -> int:
         pixel_bytes = len(self.output_format.scale) * np.dtype(self.output_format.dtype).itemsize
-        return int(self.size.prod(axis=1).sum()) * pixel_bytes
+        return int(areas(self.size).sum()) * pixel_bytes
 
     def max_pixels(self) -> int:
         """The area of the largest image in the output or after any Resample."""
         sizes = [self.size, *(step.size for step in _all_resamples(self.steps))]
-        return max(int(size.prod(axis=1).max()) for size in sizes)
+        return max(int(areas(size).max()) for size in sizes)
 
     def allocate(self, allocate: Allocate) -> Output:
         channels, dtype = len(self.output_format.scale), self.output_format.dtype
@@ -188,8 +211,12 @@ class ImageJob:
 
     def window(self) -> Rects:
         """The part of each image that any view reads."""
-        windows = np.stack([view.first_resample.window for view in self.views.values()])
-        return np.hstack([windows[..., :2].min(axis=0), windows[..., 2:].max(axis=0)])
+        first, *others = (view.first_resample.window for view in self.views.values())
+        window = first.copy()
+        for other in others:
+            window[:, :2] = np.minimum(window[:, :2], other[:, :2])
+            window[:, 2:] = np.maximum(window[:, 2:], other[:, 2:])
+        return window
 
     def window_to_decode(self) -> Rects:
         """`window()`, widened to at least 2 columns.
@@ -198,6 +225,8 @@ class ImageJob:
         those of a full decode.
         """
         window = self.window()
-        window[:, 3] = np.minimum(np.maximum(window[:, 3], window[:, 1] + 2), self.sizes[:, 1])
-        window[:, 1] = np.maximum(np.minimum(window[:, 1], window[:, 3] - 2), 0)
+        left, right = window[:, 1], window[:, 3]
+        if (right - left).min() < 2:
+            right[:] = np.minimum(np.maximum(right, left + 2), self.sizes[:, 1])
+            left[:] = np.maximum(np.minimum(left, right - 2), 0)
         return window

@@ -19,10 +19,14 @@ enum {
 
 typedef enum { NEAREST, BILINEAR, BICUBIC, BILINEAR_OPENCV } Filter;
 
+/* What lies outside the source. The modes are those of numpy.pad. */
+typedef enum { NO_PADDING, CONSTANT, EDGE, REFLECT, SYMMETRIC } Padding;
+
 /* Each value is the element's size in bytes. */
 typedef enum { UINT8 = 1, FLOAT16 = 2, FLOAT32 = 4 } ElementType;
 
-/* How one axis of the source maps to the output. 0 <= begin <= end <= source_size. */
+/* How one axis of the source maps to the output. 0 <= begin <= end <= source_size, unless the job
+ * has padding: the extent is then a plain crop that may lie anywhere. */
 typedef struct {
     ptrdiff_t source_size, output_size;
     double begin, end;
@@ -38,6 +42,8 @@ typedef struct {
     int channels;
     bool planar;
     Filter filter;
+    Padding padding;
+    uint8_t fill;
     float scale[MAX_CHANNELS], shift[MAX_CHANNELS];
 } Job;
 
@@ -103,16 +109,23 @@ const Backend *avx2_backend(void);
 size_t axis_bytes(Extent extent, Filter filter);
 Axis plan_axis(Extent extent, Filter filter, void *memory);
 
-typedef enum { SCRATCH_AXES, SCRATCH_PIXELS, SCRATCH_KINDS } ScratchKind;
+typedef enum { SCRATCH_AXES, SCRATCH_CANVAS, SCRATCH_PIXELS, SCRATCH_KINDS } ScratchKind;
 
 bool scratch_init(void);
 /* This thread's buffer, valid until the same kind is reserved again. NULL if out of memory. */
 uint8_t *scratch_reserve(ScratchKind kind, size_t bytes);
 void scratch_trim(void);
 
-/* Resizes, flips and normalizes one image, and writes it channels first if job->planar is set.
- * Returns false if out of memory. */
-bool resample_image(const Job *job, const Backend *backend);
+/* Whether the extent selects whole pixels, one for each output position. */
+bool is_plain_crop(Extent extent);
+
+/* Copies the job's crop, padding included, into scratch memory, and makes that copy the job's
+ * source. Returns false if out of memory. */
+bool pad_source(Job *job);
+
+/* Resizes or pads, flips and normalizes one image, and writes it channels first if job->planar is
+ * set. Returns false if out of memory. */
+bool resample_image(Job *job, const Backend *backend);
 
 typedef enum { BLACK, GREY, MEAN_GREY } BlendBase;
 

@@ -18,12 +18,18 @@ enum { MAX_WEIGHTS = 128 };
 
 static const Backend *fastest_backend;
 
+/* The images of one call: a tuple of arrays, or else one array with an image per row. */
 typedef struct {
-    PyObject *sources, *outputs; /* tuples */
-    PyObject *scale, *shift;
-    Py_buffer boxes, flips;
-    Filter filter;
-    int planar, portable;
+    PyObject *tuple;
+    Py_buffer stacked;
+    Py_ssize_t count;
+} Images;
+
+typedef struct {
+    Images sources, outputs;
+    Py_buffer windows, boxes, flips; /* flips.obj is NULL if nothing is flipped */
+    Job shared;                      /* the settings that are the same for every image */
+    int portable;
 } ResampleArgs;
 
 typedef struct {
@@ -49,28 +55,93 @@ static bool read_filter(const char *name, Filter *filter) {
     return REJECT("filter must be nearest, bilinear, bicubic or bilinear_opencv, not '%s'", name);
 }
 
-static bool read_source(PyObject *object, Py_ssize_t index, Item *item) {
-    Py_buffer *view = &item->source;
+static bool read_padding(const char *name, Padding *padding) {
+    static const char *const names[] = {
+        [CONSTANT] = "constant", [EDGE] = "edge", [REFLECT] = "reflect", [SYMMETRIC] = "symmetric"};
+    if (!name) return true;
+    for (*padding = CONSTANT; *padding < sizeof names / sizeof *names; ++*padding)
+        if (strcmp(name, names[*padding]) == 0) return true;
+    return REJECT("padding must be constant, edge, reflect or symmetric, not '%s'", name);
+}
+
+static bool read_images(PyObject *object, const char *name, Images *images) {
+    if (!PyObject_CheckBuffer(object)) {
+        if (!(images->tuple = PySequence_Tuple(object))) return false;
+        images->count = PyTuple_GET_SIZE(images->tuple);
+        return true;
+    }
+    if (PyObject_GetBuffer(object, &images->stacked, PyBUF_RECORDS_RO) < 0) return false;
+    if (images->stacked.ndim != 4 || !images->stacked.strides)
+        return REJECT("%s must be a sequence of arrays, or one array with four axes", name);
+    images->count = images->stacked.shape[0];
+    return true;
+}
+
+static bool get_image(const Images *images, Py_ssize_t index, Py_buffer *view) {
+    if (images->tuple)
+        return !PyObject_GetBuffer(PyTuple_GET_ITEM(images->tuple, index), view, PyBUF_RECORDS_RO);
+    *view = images->stacked;
+    view->obj = NULL; /* The stacked buffer keeps the memory alive, so releasing does nothing. */
+    view->buf = (char *)view->buf + index * view->strides[0];
+    view->len /= images->count;
+    view->ndim--, view->shape++, view->strides++;
+    return true;
+}
+
+static void release_images(Images *images) {
+    Py_XDECREF(images->tuple);
+    PyBuffer_Release(&images->stacked);
+}
+
+/* Reads an array with one row of parameters per image. */
+static bool read_table(PyObject *object, const char *name, const char *dtype, const char *format,
+                       Py_ssize_t rows, Py_ssize_t columns, Py_buffer *view) {
     if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO) < 0) return false;
+    if (view->ndim != 2 || !view->strides || !has_format(view, format) || view->shape[0] != rows ||
+        view->shape[1] != columns)
+        return REJECT("%s must be an array [%zd, %zd] of %s", name, rows, columns, dtype);
+    return true;
+}
+
+static void copy_row(const Py_buffer *table, Py_ssize_t row, void *values, size_t value_size) {
+    for (Py_ssize_t column = 0; column < table->shape[1]; column++)
+        memcpy((char *)values + column * value_size,
+               (char *)table->buf + row * table->strides[0] + column * table->strides[1],
+               value_size);
+}
+
+/* Makes the window the job's source. The part of a window beyond its image is ignored. */
+static bool read_source(const ResampleArgs *call, Py_ssize_t index, const long *window,
+                        Item *item) {
+    Py_buffer *view = &item->source;
+    Job *job = &item->job;
+    if (!get_image(&call->sources, index, view)) return false;
     if (view->ndim != 3 || !has_format(view, "B") || !is_valid_side(view->shape[0]) ||
-        !is_valid_side(view->shape[1]) || (view->shape[2] != 1 && view->shape[2] != 3))
-        return REJECT("sources[%zd] must be a non-empty uint8 array [h, w, 1 or 3]", index);
+        !is_valid_side(view->shape[1]) || view->shape[2] != job->channels)
+        return REJECT("sources[%zd] must be a non-empty uint8 array [h, w, %d], with one channel "
+                      "per value of scale",
+                      index, job->channels);
     Py_ssize_t width = view->shape[1], channels = view->shape[2];
     if (view->strides &&
         ((channels > 1 && view->strides[2] != 1) || (width > 1 && view->strides[1] != channels)))
         return REJECT("sources[%zd] must have contiguous pixels within each row", index);
-    item->job.source = view->buf;
-    item->job.source_stride = view->strides ? view->strides[0] : width * channels;
-    item->job.y.source_size = view->shape[0];
-    item->job.x.source_size = width;
-    item->job.channels = (int)channels;
+    ptrdiff_t top = window[0], bottom = smaller(window[2], view->shape[0]);
+    ptrdiff_t left = window[1], right = smaller(window[3], width);
+    if (top < 0 || top >= bottom || left < 0 || left >= right)
+        return REJECT("windows[%zd] must be a non-empty (top, left, bottom, right) that starts "
+                      "within its source",
+                      index);
+    job->source_stride = view->strides ? view->strides[0] : width * channels;
+    job->source = (const uint8_t *)view->buf + top * job->source_stride + left * channels;
+    job->y.source_size = bottom - top;
+    job->x.source_size = right - left;
     return true;
 }
 
-static bool read_output(PyObject *object, Py_ssize_t index, Item *item) {
+static bool read_output(const ResampleArgs *call, Py_ssize_t index, Item *item) {
     Py_buffer *view = &item->output;
     Job *job = &item->job;
-    if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO) < 0) return false;
+    if (!get_image(&call->outputs, index, view)) return false;
     if (view->readonly || !PyBuffer_IsContiguous(view, 'C'))
         return REJECT("outputs[%zd] must be writable and C-contiguous", index);
     job->type = has_format(view, "f") ? FLOAT32 : has_format(view, "e") ? FLOAT16 : UINT8;
@@ -87,31 +158,30 @@ static bool read_output(PyObject *object, Py_ssize_t index, Item *item) {
     return true;
 }
 
-static bool set_bounds(Extent *extent, double begin, double end) {
+/* The comparisons are written so that NaN fails them. */
+static bool set_bounds(Extent *extent, double begin, double end, Padding padding) {
+    if (padding != NO_PADDING) {
+        extent->begin = begin;
+        extent->end = end;
+        return fabs(begin) <= INT32_MAX && is_plain_crop(*extent);
+    }
     double size = (double)extent->source_size;
     extent->begin = fmin(fmax(begin, 0), size);
     extent->end = fmin(fmax(end, 0), size);
-    return begin >= -MAX_OVERHANG && begin < end && end <= size + MAX_OVERHANG; /* NaN fails */
+    return begin >= -MAX_OVERHANG && begin < end && end <= size + MAX_OVERHANG;
 }
 
-static bool read_box(const Py_buffer *boxes, Py_ssize_t index, Job *job) {
+static bool read_box(const ResampleArgs *call, Py_ssize_t index, const long *window, Job *job) {
     double box[4];
-    for (Py_ssize_t side = 0; side < 4; side++) {
-        Py_ssize_t at = boxes->strides ? index * boxes->strides[0] + side * boxes->strides[1]
-                                       : (index * 4 + side) * boxes->itemsize;
-        memcpy(&box[side], (const char *)boxes->buf + at, sizeof(double));
-    }
-    if (set_bounds(&job->y, box[0], box[2]) && set_bounds(&job->x, box[1], box[3])) return true;
-    return REJECT("boxes[%zd] must be a non-empty (top, left, bottom, right) within its source, "
+    copy_row(&call->boxes, index, box, sizeof *box);
+    if (set_bounds(&job->y, box[0] - window[0], box[2] - window[0], job->padding) &&
+        set_bounds(&job->x, box[1] - window[1], box[3] - window[1], job->padding))
+        return true;
+    if (job->padding != NO_PADDING)
+        return REJECT("boxes[%zd] must be whole pixels and have its output's size", index);
+    return REJECT("boxes[%zd] must be a non-empty (top, left, bottom, right) within its window, "
                   "which is %zd high and %zd wide",
                   index, job->y.source_size, job->x.source_size);
-}
-
-static bool read_flip(const Py_buffer *flips, Py_ssize_t index, Job *job) {
-    uint8_t flip = ((const uint8_t *)flips->buf)[index * (flips->strides ? flips->strides[0] : 1)];
-    job->x.flip = flip & 1;
-    job->y.flip = flip & 2;
-    return flip <= 3 || REJECT("flips[%zd] must be 0 to 3, not %d", index, flip);
 }
 
 static bool read_floats(PyObject *sequence, const char *name, int channels, float *values) {
@@ -131,36 +201,31 @@ static bool read_floats(PyObject *sequence, const char *name, int channels, floa
     return true;
 }
 
-static bool check_counts(const ResampleArgs *call) {
-    Py_ssize_t count = PyTuple_GET_SIZE(call->sources);
-    const Py_buffer *boxes = &call->boxes, *flips = &call->flips;
-    if (PyTuple_GET_SIZE(call->outputs) != count)
-        return REJECT("outputs must have %zd arrays, one per source, not %zd", count,
-                      PyTuple_GET_SIZE(call->outputs));
-    if (boxes->ndim != 2 || !has_format(boxes, "d") || boxes->shape[0] != count ||
-        boxes->shape[1] != 4)
-        return REJECT("boxes must be a float64 array [%zd, 4]", count);
-    if (flips->ndim != 1 || !has_format(flips, "B") || flips->shape[0] != count)
-        return REJECT("flips must be a uint8 array [%zd]", count);
-    return true;
+static bool read_normalization(PyObject *scale, PyObject *shift, Job *job) {
+    Py_ssize_t channels = PySequence_Size(scale);
+    if (channels < 0) return false;
+    if (channels != 1 && channels != 3) return REJECT("scale must have 1 or 3 values");
+    job->channels = (int)channels;
+    return read_floats(scale, "scale", job->channels, job->scale) &&
+           read_floats(shift, "shift", job->channels, job->shift);
 }
 
 static bool read_item(const ResampleArgs *call, Py_ssize_t index, Item *item) {
-    Job *job = &item->job;
-    job->filter = call->filter;
-    job->planar = call->planar;
-    if (!read_source(PyTuple_GET_ITEM(call->sources, index), index, item) ||
-        !read_output(PyTuple_GET_ITEM(call->outputs, index), index, item) ||
-        !read_box(&call->boxes, index, job) || !read_flip(&call->flips, index, job))
-        return false;
-    return job->type == UINT8 || (read_floats(call->scale, "scale", job->channels, job->scale) &&
-                                  read_floats(call->shift, "shift", job->channels, job->shift));
+    long window[4];
+    uint8_t flips[2] = {0};
+    copy_row(&call->windows, index, window, sizeof *window);
+    if (call->flips.obj) copy_row(&call->flips, index, flips, sizeof *flips);
+    item->job = call->shared;
+    item->job.y.flip = flips[0];
+    item->job.x.flip = flips[1];
+    return read_source(call, index, window, item) && read_output(call, index, item) &&
+           read_box(call, index, window, &item->job);
 }
 
 /* Validates every image before it writes any output. */
 static PyObject *resample_all(const ResampleArgs *call) {
     const Backend *backend = call->portable ? &portable_backend : fastest_backend;
-    Py_ssize_t count = PyTuple_GET_SIZE(call->sources);
+    Py_ssize_t count = call->sources.count;
     Item *items = PyMem_Calloc(count, sizeof(Item));
     if (!items) return PyErr_NoMemory();
     bool ok = true;
@@ -182,25 +247,33 @@ static PyObject *resample_all(const ResampleArgs *call) {
 }
 
 static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"sources", "boxes", "flips",  "outputs",  "filter",
-                            "scale",   "shift", "planar", "portable", NULL};
-    PyObject *sources, *boxes, *flips, *outputs;
-    const char *filter;
+    static char *names[] = {"sources", "windows", "boxes",   "flips", "outputs",  "filter", "scale",
+                            "shift",   "planar",  "padding", "fill",  "portable", NULL};
+    PyObject *sources, *windows, *boxes, *flips, *outputs, *scale, *shift;
+    const char *filter, *padding = NULL;
+    int planar;
     ResampleArgs call = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOsOOp|p:resample", names, &sources, &boxes,
-                                     &flips, &outputs, &filter, &call.scale, &call.shift,
-                                     &call.planar, &call.portable))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zbp:resample", names, &sources,
+                                     &windows, &boxes, &flips, &outputs, &filter, &scale, &shift,
+                                     &planar, &padding, &call.shared.fill, &call.portable))
         return NULL;
-    bool ok = (call.sources = PySequence_Tuple(sources)) &&
-              (call.outputs = PySequence_Tuple(outputs)) &&
-              PyObject_GetBuffer(boxes, &call.boxes, PyBUF_RECORDS_RO) == 0 &&
-              PyObject_GetBuffer(flips, &call.flips, PyBUF_RECORDS_RO) == 0 &&
-              read_filter(filter, &call.filter) && check_counts(&call);
+    call.shared.planar = planar;
+    bool ok = read_images(sources, "sources", &call.sources) &&
+              read_images(outputs, "outputs", &call.outputs);
+    Py_ssize_t count = call.sources.count;
+    ok = ok &&
+         (call.outputs.count == count || REJECT("outputs must have one array per source")) &&
+         read_table(windows, "windows", "int64", "l", count, 4, &call.windows) &&
+         read_table(boxes, "boxes", "float64", "d", count, 4, &call.boxes) &&
+         (flips == Py_None || read_table(flips, "flips", "bool", "?", count, 2, &call.flips)) &&
+         read_filter(filter, &call.shared.filter) && read_padding(padding, &call.shared.padding) &&
+         read_normalization(scale, shift, &call.shared);
     PyObject *result = ok ? resample_all(&call) : NULL;
     PyBuffer_Release(&call.flips);
     PyBuffer_Release(&call.boxes);
-    Py_XDECREF(call.outputs);
-    Py_XDECREF(call.sources);
+    PyBuffer_Release(&call.windows);
+    release_images(&call.outputs);
+    release_images(&call.sources);
     return result;
 }
 
@@ -218,7 +291,7 @@ static bool is_array_of(const Py_buffer *view, int ndim, const char *format) {
     return view->ndim == ndim && view->len > 0 && view->format && strcmp(view->format, format) == 0;
 }
 
-static bool read_images(PyObject *source, PyObject *output, ColourArgs *call) {
+static bool read_pair(PyObject *source, PyObject *output, ColourArgs *call) {
     Py_buffer *from = &call->source, *to = &call->output;
     if (!get_buffer(source, from, 0) || !get_buffer(output, to, PyBUF_WRITABLE)) return false;
     if (!is_array_of(from, 3, "B") || (from->shape[2] != 1 && from->shape[2] != 3))
@@ -257,7 +330,7 @@ static PyObject *call_blend(PyObject *Py_UNUSED(module), PyObject *args) {
     float factor;
     if (!PyArg_ParseTuple(args, "OOif:blend", &source, &output, &base, &factor)) return NULL;
     ColourArgs call = {0};
-    bool ok = read_images(source, output, &call) &&
+    bool ok = read_pair(source, output, &call) &&
               ((base >= BLACK && base <= MEAN_GREY) || REJECT("base must be 0, 1 or 2")) &&
               ((factor >= 0 && factor <= 255) || REJECT("factor must be from 0 to 255"));
     if (ok) {
@@ -273,7 +346,7 @@ static PyObject *call_turn_hue(PyObject *Py_UNUSED(module), PyObject *args) {
     float turn;
     if (!PyArg_ParseTuple(args, "OOf:turn_hue", &source, &output, &turn)) return NULL;
     ColourArgs call = {0};
-    bool ok = read_images(source, output, &call) &&
+    bool ok = read_pair(source, output, &call) &&
               (call.pair.channels == 3 || REJECT("source must have three channels")) &&
               ((turn >= -0.5f && turn <= 0.5f) || REJECT("turn must be from -0.5 to 0.5"));
     if (ok) {
@@ -289,7 +362,7 @@ static PyObject *call_blur(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOO:blur", &source, &output, &weights)) return NULL;
     ColourArgs call = {0};
     float values[MAX_WEIGHTS];
-    bool ok = read_images(source, output, &call) && read_weights(weights, &call, values);
+    bool ok = read_pair(source, output, &call) && read_weights(weights, &call, values);
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
         ok = blur_image(call.pair, values, call.weights.shape[0] - 1);
@@ -301,7 +374,7 @@ static PyObject *call_blur(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"resample", (PyCFunction)(void (*)(void))call_resample, METH_VARARGS | METH_KEYWORDS,
-     "Resize, flip, normalize and transpose each source's box into its output."},
+     "Resize or pad, flip, normalize and transpose each source's box into its output."},
     {"blend", call_blend, METH_VARARGS,
      "Blend an image with black, its greyscale or its mean grey level."},
     {"turn_hue", call_turn_hue, METH_VARARGS, "Rotate the hue of an RGB image."},

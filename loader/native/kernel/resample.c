@@ -10,7 +10,7 @@
 #include "kernel.h"
 
 /* Short strips let the arithmetic overlap the reads and writes of memory. */
-enum { STRIP_ROWS = 2, PREFETCH_ROWS = 6 };
+enum { MIN_STRIP_ROWS = 2, STRIP_PIXELS = 512, PREFETCH_ROWS = 6 };
 
 /* Prefetches a row explicitly, because a crop's rows are too short and far apart for the hardware
  * prefetcher. Inlining is forced because GCC drops calls to a function that only prefetches. */
@@ -20,6 +20,11 @@ static inline __attribute__((always_inline)) void prefetch(const uint8_t *row, p
 }
 
 static int plane_count(const Job *job) { return job->planar ? job->channels : 1; }
+
+/* A narrow image gets more rows per strip, or the cost of the calls would dominate. */
+static ptrdiff_t strip_rows(const Job *job) {
+    return larger(MIN_STRIP_ROWS, STRIP_PIXELS / job->x.output_size);
+}
 
 /* The elements in one row of one plane. */
 static ptrdiff_t row_length(const Job *job) {
@@ -34,12 +39,13 @@ static void write_strip(const Job *job, const Backend *backend, const uint8_t *s
     backend->convert(conversion, strip, rows * row_length(job), job->output + offset * job->type);
 }
 
-static bool is_plain_crop(Extent extent) {
+bool is_plain_crop(Extent extent) {
     return extent.begin == floor(extent.begin) && extent.end == extent.begin + extent.output_size;
 }
 
 static bool crop(const Job *job, const Backend *backend) {
-    ptrdiff_t plane_stride = STRIP_ROWS * row_length(job), height = job->y.output_size;
+    ptrdiff_t height = job->y.output_size, step = strip_rows(job);
+    ptrdiff_t plane_stride = step * row_length(job);
     uint8_t *strip = scratch_reserve(SCRATCH_PIXELS, plane_count(job) * plane_stride);
     if (!strip) return false;
 
@@ -47,8 +53,8 @@ static bool crop(const Job *job, const Backend *backend) {
     ptrdiff_t stride = job->y.flip ? -job->source_stride : job->source_stride;
     const uint8_t *corner =
         job->source + first_row * job->source_stride + (ptrdiff_t)job->x.begin * job->channels;
-    for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
-        ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
+    for (ptrdiff_t top = 0; top < height; top += step) {
+        ptrdiff_t rows = smaller(step, height - top);
         backend->arrange(job, corner + top * stride, stride, rows, strip, plane_stride);
         ptrdiff_t ahead = top + PREFETCH_ROWS;
         for (ptrdiff_t row = ahead; row < smaller(ahead + rows, height); row++)
@@ -82,7 +88,7 @@ static bool init_workspace(const Job *job, Workspace *work) {
     size_t columns = (work->x.span + 1) * job->channels * CHUNK;
     size_t filtered = work->middle_stride * CHUNK;
     size_t middle = (round_up(work->y.span, CHUNK) + 1) * work->middle_stride + CHUNK;
-    size_t strip = STRIP_ROWS * row_length(job) + CHUNK;
+    size_t strip = strip_rows(job) * row_length(job) + CHUNK;
     work->columns = scratch_reserve(SCRATCH_PIXELS, columns + filtered + middle + strip);
     if (!work->columns) return false;
     work->filtered = work->columns + columns;
@@ -126,9 +132,9 @@ static void horizontal_pass(const Job *job, const Backend *backend, const Worksp
 }
 
 static void vertical_pass(const Job *job, const Backend *backend, const Workspace *work) {
-    ptrdiff_t length = row_length(job), height = job->y.output_size;
-    for (ptrdiff_t top = 0; top < height; top += STRIP_ROWS) {
-        ptrdiff_t rows = smaller(STRIP_ROWS, height - top);
+    ptrdiff_t length = row_length(job), height = job->y.output_size, step = strip_rows(job);
+    for (ptrdiff_t top = 0; top < height; top += step) {
+        ptrdiff_t rows = smaller(step, height - top);
         for (int plane = 0; plane < plane_count(job); plane++) {
             backend->blend(&(Blend){
                 .taps = work->y.taps + top,
@@ -146,7 +152,8 @@ static void vertical_pass(const Job *job, const Backend *backend, const Workspac
     }
 }
 
-bool resample_image(const Job *job, const Backend *backend) {
+bool resample_image(Job *job, const Backend *backend) {
+    if (job->padding != NO_PADDING && !pad_source(job)) return false;
     if (is_plain_crop(job->x) && is_plain_crop(job->y)) return crop(job, backend);
     Workspace work;
     if (!init_workspace(job, &work)) return false;

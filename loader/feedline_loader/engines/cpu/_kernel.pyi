@@ -9,22 +9,30 @@ simd: str
 
 def resample(
     sources: Sequence[NDArray[np.uint8]] | NDArray[np.uint8],
+    windows: NDArray[np.int64],
     boxes: NDArray[np.float64],
-    flips: NDArray[np.uint8],
+    flips: NDArray[np.bool_] | None,
     outputs: Sequence[NDArray[Any]] | NDArray[Any],
     filter: str,
     scale: Sequence[float] | NDArray[np.floating[Any]],
     shift: Sequence[float] | NDArray[np.floating[Any]],
     planar: bool,
+    padding: str | None = None,
+    fill: int = 0,
     portable: bool = False,
 ) -> None:
-    """Resize, flip, normalize and transpose each source's box into its output, without the GIL.
+    """Resize or pad, flip, normalize and transpose each source's box into its output.
 
-    sources: n arrays [h, w, c], where c is 1 or 3. Rows may have any stride.
-    boxes: [n, 4], each (top, left, bottom, right) in fractional pixels. The filter reads
-        outside the box but not outside the source. A box may exceed its source by up to half a
-        pixel, and is then clipped.
-    flips: [n]. Bit 0 flips horizontally, and bit 1 vertically.
+    The GIL is released once, for all the images.
+
+    sources: n arrays [h, w, c], where c is 1 or 3. Rows may have any stride. Like `outputs`, they
+        may be stacked in one array.
+    windows: [n, 4], each the (top, left, bottom, right) of the part of a source that may be read.
+        The part of a window beyond the source's bottom or right edge is ignored.
+    boxes: [n, 4], each (top, left, bottom, right) in fractional pixels of the source. The filter
+        reads outside the box but not outside the window. A box may exceed its window by up to half
+        a pixel, and is then clipped.
+    flips: [n, 2], whether to flip vertically and horizontally.
     outputs: n C-contiguous arrays of uint8, float16 or float32, each [c, H, W] if `planar` and
         [H, W, c] if not.
     filter: "nearest", "bilinear" or "bicubic", which are Pillow's, or "bilinear_opencv", which
@@ -33,6 +41,10 @@ def resample(
         differs by at most 1 of 255, and bicubic by more where it clips.
     scale, shift: c numbers each. A float output is `float32(pixel) * scale + shift`, rounded to
         float32 after each operation. A uint8 output ignores them.
+    padding: "constant", "edge", "reflect" or "symmetric", which are `numpy.pad`'s modes, says what
+        lies outside the windows. A box may then lie anywhere, but must be whole pixels and have
+        its output's size.
+    fill: the level of constant padding.
     portable: use the plain C code, which gives the same bytes.
 
     A bad argument raises ValueError or TypeError before anything is written.

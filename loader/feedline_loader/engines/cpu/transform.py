@@ -5,6 +5,7 @@ it runs in a DALI graph.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,14 +19,31 @@ from feedline_loader.planning.steps import (
     ImageJob,
     Output,
     OutputFormat,
+    Padding,
+    Rects,
     Resample,
     Step,
     View,
+    rects,
 )
 from feedline_protocol.finishing import Finishing
 
 StepPath = tuple[str | int, ...]
 """Identifies a group of steps: the view's name, then an index for each level of branching."""
+
+# The kernel ignores the part of a window that lies beyond the image.
+_WHOLE_IMAGE = np.array([[0, 0, 2**31, 2**31]])
+
+
+@dataclass(frozen=True)
+class _KernelPass:
+    """One call of the kernel. With `padding`, the step's box may extend past its window."""
+
+    step: Resample
+    padding: Padding | None = None
+
+
+_Group = _KernelPass | list[Step]
 
 
 def transform_view(
@@ -38,27 +56,26 @@ def transform_view(
         steps = (*steps, Resample.whole(view.size))
     *leading, last = _group_steps(steps)
     images = _apply_groups(pool, (name,), images, leading)
-    if isinstance(step := last[0], Resample) and not step.gives_floats:
-        _resample_into(images, step, view.output_format, output)
+    if isinstance(last, _KernelPass):
+        _run_kernel(images, last, view.output_format, output)
     else:
         job = _graph_job(images, last, view.output_format)
         run_graph(pool, job, {"": output}, key=(name,))
 
 
 def _apply_groups(
-    pool: PipelinePool, path: StepPath, images: Sequence[Array], groups: list[list[Step]]
+    pool: PipelinePool, path: StepPath, images: Sequence[Array], groups: list[_Group]
 ) -> Sequence[Array]:
     for index, group in enumerate(groups):
-        step = group[0]
-        if isinstance(step, Branch):
+        if isinstance(group, _KernelPass):
+            images = _run_kernel_to_uint8(images, group)
+        elif isinstance(step := group[0], Branch):
             images = _apply_branch(pool, (*path, index), images, step)
         elif isinstance(step, GraphStep) and step.host is not None:
             images = [
                 step.host(image, **{name: values[row] for name, values in step.inputs.items()})
                 for row, image in enumerate(images)
             ]
-        elif isinstance(step, Resample) and not step.gives_floats:
-            images = resample_to_uint8(images, step)
         else:
             job = _graph_job(images, group, OutputFormat.uint8(images[0].shape[2]))
             with graph_results(pool, job, key=(*path, index)) as (results,):
@@ -80,56 +97,95 @@ def _apply_branch(
 
 def resample_to_uint8(images: Sequence[Array], step: Resample) -> list[Array]:
     """Resample into new uint8 HWC images."""
-    channels = images[0].shape[2]
-    output = [np.empty((*size, channels), np.uint8) for size in step.size.tolist()]
-    _resample_into(images, step, OutputFormat.uint8(channels), output)
-    return output
+    return _run_kernel_to_uint8(images, _KernelPass(step))
 
 
 def normalize_affine(finishing: Finishing, pixels: Array, output: Array) -> None:
     """Like `finishing.apply` when `finishing.is_affine`, but twice as fast, using the C kernel."""
     size = pixels.shape[2:] if finishing.planar else pixels.shape[1:3]
-    identity = Resample.whole(np.tile(size, (len(pixels), 1)))
+    identity = _KernelPass(Resample.whole(np.broadcast_to(size, (len(pixels), 2))))
     scales, shifts = finishing.scale, finishing.shift
     if not finishing.planar:
-        _resample_into(list(pixels), identity, OutputFormat(scales, shifts), output)
+        _run_kernel(pixels, identity, OutputFormat(scales, shifts), output)
         return
     for channel, (scale, shift) in enumerate(zip(scales, shifts, strict=True)):
-        planes = list(output[:, channel : channel + 1])
-        plane_format = OutputFormat((scale,), (shift,), planar=True)
-        _resample_into(list(pixels[:, channel, :, :, None]), identity, plane_format, planes)
+        planes = np.s_[:, channel, :, :, None]
+        _run_kernel(pixels[planes], identity, OutputFormat((scale,), (shift,)), output[planes])
 
 
-def _resample_into(
-    images: Sequence[Array], step: Resample, output_format: OutputFormat, output: Output
+def _run_kernel_to_uint8(images: Sequence[Array], kernel_pass: _KernelPass) -> list[Array]:
+    channels = images[0].shape[2]
+    output = [np.empty((*size, channels), np.uint8) for size in kernel_pass.step.size.tolist()]
+    _run_kernel(images, kernel_pass, OutputFormat.uint8(channels), output)
+    return output
+
+
+def _run_kernel(
+    images: Sequence[Array] | Array,
+    kernel_pass: _KernelPass,
+    output_format: OutputFormat,
+    output: Output,
 ) -> None:
-    flip_bits = np.zeros(len(images)) if step.flips is None else step.flips @ (2, 1)
+    step, padding = kernel_pass.step, kernel_pass.padding
     _kernel.resample(
-        step.crop_to_window(images),
-        step.box - np.tile(step.window[:, :2], 2),
-        flip_bits.astype(np.uint8),
+        images,
+        step.window,
+        step.box,
+        step.flips,
         output,
         step.filter or "nearest",
         output_format.scale,
         output_format.shift,
         output_format.planar,
+        padding.mode if padding else None,
+        padding.fill if padding else 0,
     )
 
 
-def _group_steps(steps: Sequence[Step]) -> list[list[Step]]:
-    """Give each step its own group, but group a `bilinear_tf1` resize with the Resamples after it.
+def _group_steps(steps: Sequence[Step]) -> list[_Group]:
+    """Group the steps that run together.
 
-    That resize outputs unrounded floats, so the whole group must run in one DALI graph.
+    Padding shares a kernel pass with a crop before it, and with the crops and flips after it. A
+    `bilinear_tf1` resize outputs unrounded floats, so it shares a DALI graph with the Resamples
+    after it.
     """
-    groups: list[list[Step]] = []
-    is_float = False
+    groups: list[_Group] = []
     for step in steps:
-        if is_float and isinstance(step, Resample):
-            groups[-1].append(step)
-        else:
+        last = groups[-1] if groups else None
+        if isinstance(step, Padding):
+            if isinstance(last, _KernelPass) and _is_only_a_crop(last):
+                groups[-1] = _padding_pass(step, last.step.window)
+            else:
+                whole = _WHOLE_IMAGE.repeat(len(step.inputs["start"]), axis=0)
+                groups.append(_padding_pass(step, whole))
+        elif not isinstance(step, Resample):
             groups.append([step])
-            is_float = isinstance(step, Resample) and step.gives_floats
+        elif isinstance(last, list) and isinstance(last[0], Resample):
+            last.append(step)
+        elif isinstance(last, _KernelPass) and _is_only_padding(last) and step.filter is None:
+            corner = last.step.box[:, :2]
+            box = step.box + rects(corner, corner)
+            fused = Resample(last.step.window, box, step.size, flips=step.flips)
+            groups[-1] = _KernelPass(fused, last.padding)
+        else:
+            groups.append([step] if step.gives_floats else _KernelPass(step))
     return groups
+
+
+def _is_only_a_crop(kernel_pass: _KernelPass) -> bool:
+    step = kernel_pass.step
+    return kernel_pass.padding is None and step.filter is None and step.flips is None
+
+
+def _is_only_padding(kernel_pass: _KernelPass) -> bool:
+    return kernel_pass.padding is not None and kernel_pass.step.flips is None
+
+
+def _padding_pass(padding: Padding, window: Rects) -> _KernelPass:
+    size = padding.inputs["shape"]
+    corner = window[:, :2] + padding.inputs["start"]
+    box = rects(corner, corner + size).astype(np.float64)
+    return _KernelPass(Resample(window, box, size), padding)
 
 
 def _graph_job(images: Sequence[Array], steps: list[Step], output_format: OutputFormat) -> ImageJob:

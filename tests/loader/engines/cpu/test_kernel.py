@@ -20,10 +20,19 @@ def noise(height, width, channels=3, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
 
 
-def resized(source, box, size, filter="bilinear", *, flip=0, portable=False):
+def resample(sources, boxes, flips, outputs, filter, scale, shift, planar=False, **options):
+    """Each window is the whole source. Bit 0 of a flip is horizontal, and bit 1 vertical."""
+    windows = np.int64([(0, 0, *source.shape[:2]) for source in sources]).reshape(-1, 4)
+    boxes, flips = np.float64(boxes).reshape(-1, 4), np.int64(flips)[:, None] & [2, 1] > 0
+    _kernel.resample(
+        sources, windows, boxes, flips, outputs, filter, scale, shift, planar, **options
+    )
+
+
+def resized(source, box, size, filter="bilinear", *, flip=0, **options):
     output = np.empty((*size, source.shape[2]), np.uint8)
-    boxes, flips = np.float64([box]), np.uint8([flip])
-    _kernel.resample([source], boxes, flips, [output], filter, (), (), False, portable)
+    ones = np.ones(source.shape[2])
+    resample([source], [box], [flip], [output], filter, ones, ones, **options)
     return output
 
 
@@ -103,8 +112,8 @@ def test_flips_layouts_and_normalization_match_numpy(channels, planar, dtype, po
                 outputs.append(np.empty(expected[-1].shape, dtype))
                 boxes.append(box)
                 flips.append(flip)
-    sources, boxes, flips = [source] * len(boxes), np.float64(boxes), np.uint8(flips)
-    _kernel.resample(sources, boxes, flips, outputs, "bilinear", scale, shift, planar, portable)
+    sources = [source] * len(boxes)
+    resample(sources, boxes, flips, outputs, "bilinear", scale, shift, planar, portable=portable)
     assert [array.tobytes() for array in outputs] == [array.tobytes() for array in expected]
 
 
@@ -113,8 +122,7 @@ def test_flips_layouts_and_normalization_match_numpy(channels, planar, dtype, po
 def test_float16_rounds_ties_subnormals_and_overflow_as_numpy_does(scale, portable):
     source = np.arange(256, dtype=np.uint8).reshape(1, 256, 1)
     output = np.empty(source.shape, np.float16)
-    boxes, flips = np.float64([[0, 0, 1, 256]]), np.uint8([0])
-    _kernel.resample([source], boxes, flips, [output], "nearest", [scale], [0], False, portable)
+    resample([source], [(0, 0, 1, 256)], [0], [output], "nearest", [scale], [0], portable=portable)
     with np.errstate(over="ignore"):
         expected = (source * np.float32(scale) + np.float32(0)).astype(np.float16)
     assert output.tobytes() == expected.tobytes()
@@ -124,11 +132,10 @@ def test_float16_rounds_ties_subnormals_and_overflow_as_numpy_does(scale, portab
 def test_output_at_any_address_is_filled_and_its_neighbours_are_kept(dtype):
     source = noise(21, 35)
     expected = (source * SCALE + SHIFT).astype(dtype).tobytes()
-    boxes, flips = np.float64([[0, 0, 21, 35]]), np.uint8([0])
     for offset in range(64):
         memory = bytearray(b"\xaa" * (offset + len(expected) + 64))
         outputs = np.ndarray((1, *source.shape), dtype, memory, offset)
-        _kernel.resample([source], boxes, flips, outputs, "bilinear", SCALE, SHIFT, False)
+        resample([source], [(0, 0, 21, 35)], [0], outputs, "bilinear", SCALE, SHIFT)
         assert memory == b"\xaa" * offset + expected + b"\xaa" * 64
 
 
@@ -163,6 +170,39 @@ def test_rounding_error_beyond_the_source_is_cut_off(filter):
     np.testing.assert_array_equal(actual, resized(source, (0, 0, 30, 40), (17, 55), filter))
 
 
+def test_stacked_sources_are_read_only_inside_their_windows():
+    sources = noise(3 * 40, 50).reshape(3, 40, 50, 3)[::-1]
+    windows = np.int64([(5, 7, 30, 41), (0, 0, 40, 50), (20, 10, 99, 99)])
+    boxes = np.float64([(5, 7, 30, 41), (3.5, 2, 31, 44), (21, 10.25, 40, 50)])
+    outputs = np.zeros((6, 9, 11, 3), np.uint8)
+    _kernel.resample(sources, windows, boxes, None, outputs[::2], "bicubic", SCALE, SHIFT, False)
+    assert not outputs[1::2].any()
+    for source, window, box, output in zip(sources, windows, boxes, outputs[::2], strict=True):
+        top, left, bottom, right = window
+        part, box_in_part = source[top:bottom, left:right], box - (top, left, top, left)
+        np.testing.assert_array_equal(output, by_pillow(part, box_in_part, (9, 11), "bicubic"))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+def test_padding_equals_numpys_wherever_the_box_lies(mode):
+    random = np.random.default_rng(2)
+    fill = {"constant_values": 77} if mode == "constant" else {}
+    for seed in range(300):
+        source = noise(*random.integers(1, 25, 2), 3 if seed % 4 else 1, seed)
+        padded = np.pad(source, [(60, 60), (60, 60), (0, 0)], mode, **fill)
+        (top, left), (height, width) = random.integers(-30, 30, 2), random.integers(1, 30, 2)
+        box = (top, left, top + height, left + width)
+        actual = resized(source, box, (height, width), flip=3, padding=mode, fill=77)
+        expected = padded[top + 60 :, left + 60 :][:height, :width]
+        np.testing.assert_array_equal(actual, expected[::-1, ::-1])
+
+
+@pytest.mark.parametrize("box", [(0.5, 0, 4.5, 4), (0, 0, 8, 8), (1e18, 0, 1e18, 4), [np.nan] * 4])
+def test_padding_refuses_a_box_that_is_not_a_plain_crop(box):
+    with pytest.raises(ValueError, match="whole pixels"):
+        resized(noise(8, 8), box, (4, 4), padding="edge")
+
+
 def test_threads_do_not_disturb_each_other():
     cases = list(random_cases(100)) * 5
     with ThreadPoolExecutor(4) as pool:
@@ -171,14 +211,16 @@ def test_threads_do_not_disturb_each_other():
 
 
 def test_empty_batch_is_accepted():
-    boxes, flips = np.empty((0, 4)), np.uint8([])
-    assert _kernel.resample([], boxes, flips, [], "bilinear", (), (), True) is None
+    empty = np.empty((0, 4, 4, 3), np.uint8)
+    windows, boxes = np.empty((0, 4), np.int64), np.empty((0, 4))
+    assert _kernel.resample([], windows, boxes, None, empty, "bilinear", SCALE, SHIFT, True) is None
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         ("sources", noise(8, 8, 4)),
+        ("sources", noise(8, 8, 1)),
         ("sources", noise(0, 8)),
         ("sources", noise(8, 8)[..., 0]),
         ("sources", noise(8, 8).astype(np.int8)),
@@ -198,11 +240,17 @@ def test_empty_batch_is_accepted():
         ("boxes", np.float64([[0, 0, 8, 8], [0, np.nan, 8, 8]])),
         ("boxes", np.float64([[0, 0, 8, 8]])),
         ("boxes", np.float32([[0, 0, 8, 8]] * 2)),
-        ("flips", np.uint8([0, 4])),
-        ("flips", np.uint8([0])),
-        ("flips", np.int64([0, 0])),
+        ("windows", np.int64([[0, 0, 8, 8], [-1, 0, 8, 8]])),
+        ("windows", np.int64([[0, 0, 8, 8], [0, 8, 8, 9]])),
+        ("windows", np.int64([[0, 0, 8, 8], [3, 0, 3, 8]])),
+        ("windows", np.int32([[0, 0, 8, 8]] * 2)),
+        ("flips", np.zeros(2, bool)),
+        ("flips", np.zeros((1, 2), bool)),
+        ("flips", np.zeros((2, 2), np.int64)),
+        ("padding", "wrap"),
         ("filter", "lanczos"),
-        ("scale", [1.0]),
+        ("scale", [1.0, 1.0]),
+        ("shift", [1.0]),
         ("scale", [1.0, 1.0, 1e39]),
         ("shift", [0.0, 0.0, np.nan]),
     ],
@@ -212,7 +260,8 @@ def test_bad_argument_is_named_and_nothing_is_written(name, value):
     arguments = {
         "sources": [noise(8, 8)] * 2,
         "boxes": np.float64([[0, 0, 8, 8]] * 2),
-        "flips": np.uint8([0, 0]),
+        "windows": np.int64([[0, 0, 8, 8]] * 2),
+        "flips": None,
         "outputs": outputs,
         "filter": "bilinear",
         "scale": SCALE,
