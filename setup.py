@@ -21,6 +21,11 @@ setup(
     ext_modules=[
         extension("feedline_loader.engines.cpu._kernel", "loader/native/kernel"),
         extension("feedline_loader.images._headers", "loader/native/headers"),
-        extension("feedline_loader.sources.tfrecord._example", "loader/native/example"),
+        extension(
+            "feedline_loader.storage._read",
+            "loader/native/read",
+            "loader/native/headers/jpeg.c",
+            "loader/native/headers/png.c",
+        ),
     ]
 )

@@ -18,10 +18,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from feedline_loader.sources.base import SourceContext
-from feedline_loader.sources.tfrecord._example import fast_feature_values
 from feedline_loader.sources.tfrecord.example import encode_example, protobuf_values
 from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.sources.tfrecord.source import TFRecordSource
+from feedline_loader.storage._read import fast_feature_values
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.sources import TFRecord

@@ -19,7 +19,7 @@ from feedline_loader.engines.base import Engine
 from feedline_loader.limits import DataLimits
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import BatchContext, FieldPlan
-from feedline_loader.planning.steps import Allocate, ImageJob, View
+from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
 from feedline_loader.storage_time import StorageTimer
@@ -56,7 +56,7 @@ class PendingBatch:
     substitutes: Substitutes
     seconds: dict[str, float]
     stored: Rows | None = None
-    """The samples that `read` has fetched and `compute` has not yet processed."""
+    """The samples that `read` has fetched and `compute` has not yet turned into a batch."""
 
     def nbytes(self) -> int:
         return _nbytes(list(self.stored.columns.values())) if self.stored else 0
@@ -64,6 +64,11 @@ class PendingBatch:
 
 def _nbytes(value: object) -> int:
     if isinstance(value, list):
+        kinds = set(map(type, value))
+        if kinds <= {bytes, memoryview}:
+            return sum(map(len, value))
+        if kinds == {np.ndarray}:
+            return sum([row.nbytes for row in value])
         return sum(map(_nbytes, value))
     return value.nbytes if isinstance(value, np.ndarray | memoryview) else sys.getsizeof(value)
 
@@ -134,8 +139,13 @@ class BatchBuilder:
     def read(self, pending: PendingBatch) -> None:
         """The only step that waits for storage. Unreadable samples get substitutes."""
         with StorageTimer() as timer:
-            while (stored := self._reader.read(pending.substitutes.ids)).errors:
+            # Clear `pending` first, so that a retry after an exception reads the whole batch.
+            stored, pending.stored = pending.stored, None
+            ids = pending.substitutes.ids
+            stored = self._reader.read(ids) if stored is None else self._reader.reread(stored, ids)
+            while stored.errors:
                 pending.substitutes.replace(stored.errors)
+                stored = self._reader.reread(stored, ids)
         pending.seconds["storage"] += timer.storage
         pending.seconds["read"] += timer.elapsed - timer.storage
         pending.stored = stored
@@ -157,6 +167,7 @@ class BatchBuilder:
             batch = self._run_fields(stored, len(ids), draws, allocate, seconds, compact_fields)
         except BadRows as failure:
             pending.substitutes.replace(failure.reasons)
+            pending.stored = replace(stored, errors=failure.reasons)
             return None
         columns, names = self._schema.stack(batch), self._source.names(ids)
         bad = list(pending.substitutes.bad_samples.values())
@@ -188,7 +199,7 @@ class BatchBuilder:
         """Compute every field, or raise BadRows. Cheap checks run before the costly engine."""
         batch = BatchContext(stored.columns, self._limits, self._source.num_classes)
         with _timed(seconds, "plan"):
-            jobs = self._plan_jobs(batch, draws, compact)
+            jobs = self._plan_jobs(batch, stored.image_sizes, draws, compact)
             self._check_limits([view for job in jobs for view in job.views.values()], count)
             for field in self._fields:
                 if field.decode_op is None:
@@ -205,11 +216,13 @@ class BatchBuilder:
         return batch
 
     def _plan_jobs(
-        self, batch: BatchContext, draws: Draws, compact: Container[str]
+        self, batch: BatchContext, sizes: dict[str, Sizes], draws: Draws, compact: Container[str]
     ) -> list[ImageJob]:
         jobs = []
         for (column, decode_op), fields in self._decode_groups.items():
-            job = load_images(decode_op, column, batch.columns, self._limits.max_pixels)
+            job = load_images(
+                decode_op, column, batch.columns, self._limits.max_pixels, sizes.get(column)
+            )
             for field in fields:
                 plan = batch.plans[field.name] = field.plan(job.sizes, draws)
                 self._limits.check_pixels(plan.max_canvas_pixels)

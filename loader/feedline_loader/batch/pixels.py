@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline_loader.images.prepare import prepare
 from feedline_loader.ops.values import as_numbers
-from feedline_loader.planning.steps import Array, ImageJob
+from feedline_loader.planning.steps import Array, ImageJob, Sizes
 from feedline_loader.row_errors import BadRows, map_rows
 from feedline_protocol.columns import Column
 from feedline_protocol.errors import SampleError
@@ -18,11 +18,25 @@ from feedline_protocol.ops import Decode, RawPixels
 DecodeOp = Decode | RawPixels
 
 
-def load_images(op: DecodeOp, name: str, columns: dict[str, Column], max_pixels: int) -> ImageJob:
+def load_images(
+    op: DecodeOp,
+    name: str,
+    columns: dict[str, Column],
+    max_pixels: int,
+    known_sizes: Sizes | None = None,
+) -> ImageJob:
     """A job that holds the images of column `name`. The caller adds a view for each field."""
-    blobs = map_rows(lambda value: _image_bytes(value, name), columns[name])
+    blobs = list(columns[name])
+    if not set(map(type, blobs)) <= {bytes, memoryview}:
+        blobs = map_rows(lambda value: _image_bytes(value, name), blobs)
     if isinstance(op, Decode):
-        encoded = prepare(blobs, channels=op.channels, exif=op.exif, max_pixels=max_pixels)
+        encoded = prepare(
+            blobs,
+            channels=op.channels,
+            exif=op.exif,
+            max_pixels=max_pixels,
+            known_sizes=known_sizes,
+        )
         if encoded.errors:
             raise BadRows(encoded.errors)
         return ImageJob(encoded.blobs, op, {}, encoded.sizes)

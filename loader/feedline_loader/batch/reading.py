@@ -1,7 +1,6 @@
 """Reading a batch's samples: on one thread while storage is fast, on many when it is slow."""
 
 import math
-import threading
 import time
 from collections.abc import Sequence
 
@@ -14,12 +13,11 @@ from feedline_protocol.keyed import Ids
 
 _MAX_PARALLEL_READS = 64
 # Reads that are faster than this stay on one thread, to avoid contention. A read from the page
-# cache takes about a tenth of this time.
+# cache takes under a tenth of this time.
 _SLOW_SECONDS_PER_SAMPLE = 0.0005
 # A slow batch is split into chunks that are read in parallel and each take about this long.
 # Prefetching hides such a wait, and smaller chunks would cost more CPU.
 _TARGET_SECONDS_PER_CHUNK = 0.04
-_LOCK_TIMEOUT_SECONDS = 0.05
 
 _read_pool = StoragePool("read-chunk", _MAX_PARALLEL_READS)
 
@@ -31,25 +29,30 @@ class AdaptiveReader:
         self._source = source
         self._columns = columns
         self._seconds_per_sample = 0.0
-        self._lock = threading.Lock()
 
     def read(self, ids: Ids) -> Rows:
-        is_slow = self._seconds_per_sample > _SLOW_SECONDS_PER_SAMPLE
-        rows, seconds = self._read_in_parallel(ids) if is_slow else self._read_serially(ids)
+        rows, seconds = self._read(ids)
         self._seconds_per_sample += (seconds - self._seconds_per_sample) / 2
         return rows
 
-    def _read_serially(self, ids: Ids) -> tuple[Rows, float]:
-        """Read on this thread, after waiting briefly for any other batch's read to end.
+    def reread(self, stored: Rows, ids: Ids) -> Rows:
+        """`stored`, with each row that has an error replaced by the sample that `ids` now names."""
+        rows = sorted(stored.errors)
+        # The time is not averaged in: for so few samples, it is mostly the fixed cost of a read.
+        new, _ = self._read(ids[rows])
+        order = np.arange(len(ids))
+        order[rows] = len(ids) + np.arange(len(rows))
+        columns: dict[str, Column] = {}
+        for name, column in stored.columns.items():
+            both = _concatenate([column, new.columns[name]])
+            columns[name] = (
+                both[order] if isinstance(both, np.ndarray) else [both[i] for i in order]
+            )
+        return Rows(columns, {rows[row]: reason for row, reason in new.errors.items()})
 
-        Concurrent reads would contend for the GIL at every system call.
-        """
-        locked = self._lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
-        try:
-            return self._timed_read(ids)
-        finally:
-            if locked:
-                self._lock.release()
+    def _read(self, ids: Ids) -> tuple[Rows, float]:
+        is_slow = self._seconds_per_sample > _SLOW_SECONDS_PER_SAMPLE
+        return self._read_in_parallel(ids) if is_slow else self._timed_read(ids)
 
     def _read_in_parallel(self, ids: Ids) -> tuple[Rows, float]:
         count = math.ceil(len(ids) * self._seconds_per_sample / _TARGET_SECONDS_PER_CHUNK)

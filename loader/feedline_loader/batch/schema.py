@@ -129,15 +129,20 @@ def _stack_column(column: Column, *, scalar: bool, ragged: bool) -> Column:
     """Stack rows of equal shape and type into one array. Otherwise the client gets a list."""
     if isinstance(column, np.ndarray):
         return list(column) if ragged else column
-    is_array = [isinstance(value, np.ndarray | np.generic) for value in column]
-    if not any(is_array) or not all(
-        array or is_empty(value) for array, value in zip(is_array, column, strict=True)
-    ):
-        return [_to_builtins(value) for value in column]
-    rows = [np.asarray(value, np.int64 if isinstance(value, list) else None) for value in column]
-    if scalar:
-        rows = [row.reshape(()) if row.size == 1 else row for row in rows]
-    return stack_rows(rows, ragged=ragged)
+    rows = column
+    if set(map(type, column)) != {np.ndarray}:
+        is_array = [isinstance(value, np.ndarray | np.generic) for value in column]
+        if not any(is_array) or not all(
+            array or is_empty(value) for array, value in zip(is_array, column, strict=True)
+        ):
+            return [_to_builtins(value) for value in column]
+        rows = [np.asarray(row, np.int64 if isinstance(row, list) else None) for row in column]
+    stacked = stack_rows(rows, ragged=ragged)
+    if not scalar:
+        return stacked
+    if isinstance(stacked, np.ndarray):
+        return stacked.reshape(-1) if stacked.size == len(rows) else stacked
+    return stack_rows([row.reshape(()) if row.size == 1 else row for row in rows], ragged=ragged)
 
 
 def _to_builtins(value: Any) -> Any:

@@ -19,7 +19,7 @@ from feedline_protocol.errors import ServerError
 CpuEngine = Literal["auto", "tuned", "dali"]
 
 _GPU_DEVICES = "/dev/nvidia[0-9]*"
-_PARSERS = ("images._headers", "sources.tfrecord._example")
+_PARSERS = ("images._headers", "storage._read")
 _BUILD_ADVICE = "install a C compiler, then reinstall Feedline"
 
 _log = logging.getLogger(__name__)

@@ -40,9 +40,21 @@ class EncodedImages:
 
 
 def prepare(
-    blobs: Sequence[bytes | memoryview], *, channels: int, exif: bool, max_pixels: int
+    blobs: Sequence[bytes | memoryview],
+    *,
+    channels: int,
+    exif: bool,
+    max_pixels: int,
+    known_sizes: NDArray[np.int64] | None = None,
 ) -> EncodedImages:
-    """Read each image's size, find the bad samples, and rewrite files that DALI would misread."""
+    """Read each image's size, find the bad samples, and rewrite files that DALI would misread.
+
+    A row with a nonzero size in `known_sizes` is a file that needs no rewriting.
+    """
+    if known_sizes is not None:
+        pixels = known_sizes.prod(axis=1, dtype=np.uint64)
+        if pixels.all() and int(pixels.max()) <= max_pixels:
+            return EncodedImages(list(blobs), known_sizes, {})
     images = EncodedImages(list(blobs), np.zeros((len(blobs), 2), np.int64), {})
     if HAS_EXTENSION:  # Prepares common files in C. Rows whose size is still 0 are prepared below.
         grey = channels == 1

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_loader.storage.index_cache import Arrays, cached_arrays
@@ -67,6 +70,9 @@ class Rows:
     feature is its single value, or a Python list if it has no values or several."""
     errors: dict[int, str] = field(default_factory=dict)
     """Why a row could not be read, by row number. That row's values are meaningless."""
+    image_sizes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """Optional, by column: each row's height and width if it is an image file that needs no
+    preparation under any `Decode` options. Zeros if that is not known."""
 
 
 class Source(ABC):

@@ -15,9 +15,13 @@ class OpenFile:
 
     def may_stay_open(self) -> bool:
         """Count the file towards the limit, or return False if the limit is reached."""
-        if len(_kept_open) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+        if may_keep_more():
             _kept_open.add(self)
         return self in _kept_open
+
+
+def may_keep_more() -> bool:
+    return len(_kept_open) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 _kept_open: weakref.WeakSet[OpenFile] = weakref.WeakSet()

@@ -50,8 +50,9 @@ class Roots:
             for path in paths
         )
         local = [path for path in self.paths if not is_url(path)]
-        self._local_prefixes = tuple(os.fsencode(path).rstrip(b"/") + b"/" for path in local)
-        self._unrestricted = b"/" in self._local_prefixes
+        self.local_prefixes = tuple(os.fsencode(path).rstrip(b"/") + b"/" for path in local)
+        """native/read/files.c checks paths against these too, and must follow the same rule."""
+        self._unrestricted = b"/" in self.local_prefixes
         self._bucket_roots = [ObjectUrl.parse(path) for path in self.paths if is_url(path)]
         self._client = client or ObjectStoreClient()
         self._folders = FolderView(self._client)
@@ -257,7 +258,7 @@ class Roots:
         return fd
 
     def _check_inside(self, real: bytes, requested: bytes) -> None:
-        if not (real + b"/").startswith(self._local_prefixes):
+        if not (real + b"/").startswith(self.local_prefixes):
             raise self.access_error(requested)
 
 

@@ -7,6 +7,16 @@ from typing import NamedTuple
 from feedline_loader.storage.roots import AnyPath, Roots
 from feedline_protocol.errors import AccessError
 
+try:
+    from feedline_loader.storage._read import fast_version
+except ImportError:  # Installed without a compiler.
+
+    def fast_version(
+        path: bytes, root_prefixes: tuple[bytes, ...], /
+    ) -> tuple[int, int, int, int] | None:
+        return None
+
+
 _SECOND_NS = 1_000_000_000
 _CLOCK_TICK_NS = _SECOND_NS // 50
 
@@ -33,6 +43,9 @@ MISSING = FileVersion(0, -1, 0, 0)
 
 
 def current_version(roots: Roots, path: AnyPath) -> FileVersion:
+    # This runs for every batch. `Roots.stat` releases the GIL four times, and C only once.
+    if version := fast_version(os.fsencode(path), roots.local_prefixes):
+        return FileVersion(*version)
     try:
         return _version(roots.stat(path))
     except (OSError, AccessError):

@@ -33,7 +33,7 @@ def test_an_install_without_a_compiler_is_one_warning(monkeypatch, caplog, devic
     monkeypatch.setattr(select, "_check_dali_runs", lambda config: None)
     select.choose_engine(device, engine, 1)
     assert not caplog.messages
-    for name in ("engines.cpu._kernel", "images._headers", "sources.tfrecord._example"):
+    for name in ("engines.cpu._kernel", "images._headers", "storage._read"):
         monkeypatch.setitem(sys.modules, f"feedline_loader.{name}", None)
     select.choose_engine(device, engine, 1)
     (message,) = caplog.messages

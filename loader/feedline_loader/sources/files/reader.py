@@ -10,23 +10,45 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.roots import Roots
+from feedline_loader.storage.spans import read_spans
 from feedline_protocol.errors import AccessError, LimitError, ServerError
 
 Result = TypeVar("Result")
 
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# Room for a batch whose files are larger than the mean. Files beyond that room are read singly.
+_SPARE_BYTES = 1 << 20
 
 
 def read_files(
-    paths: Sequence[bytes], roots: Roots, limits: DataLimits, errors: dict[int, str]
-) -> list[bytes]:
-    """Each file's content. For an unreadable file, the reason is stored in `errors[row]`."""
-    contents = [b""] * len(paths)
-    bytes_left, lock = limits.max_batch_bytes, threading.Lock()
+    paths: Sequence[bytes], mean_size: int, roots: Roots, limits: DataLimits, errors: dict[int, str]
+) -> tuple[list[bytes | memoryview], NDArray[np.int64]]:
+    """Each file's content and image size. Why a file is unreadable is stored in `errors[row]`."""
+    capacity = len(paths) * mean_size * 5 // 4 + _SPARE_BYTES
+    (contents,), (sizes,), unread, bytes_left = read_spans(paths, roots, limits, capacity=capacity)
+    if unread:
+        _read_rows(unread, paths, contents, bytes_left, roots, limits, errors)
+    return contents, sizes
+
+
+def _read_rows(
+    rows: Sequence[int],
+    paths: Sequence[bytes],
+    contents: list[bytes | memoryview],
+    bytes_left: int,
+    roots: Roots,
+    limits: DataLimits,
+    errors: dict[int, str],
+) -> None:
+    """Fill in the rows that `read_spans` left: objects in buckets, and files with a problem."""
+    lock = threading.Lock()
     read_object = partial(roots.read_object, max_bytes=limits.max_record_bytes)
 
     def fits_limits(row: int, size: int) -> bool:
@@ -55,7 +77,8 @@ def read_files(
             errors[row] = _failure_reason(error)
 
     remote_rows = []
-    for row, path in enumerate(paths):
+    for row in rows:
+        path, contents[row] = paths[row], b""
         if path[:1] != b"/" and is_url(path):
             remote_rows.append(row)
             continue
@@ -72,7 +95,6 @@ def read_files(
         except OSError as error:
             errors[row] = _failure_reason(error)
     map_concurrently(read_remote, remote_rows)
-    return contents
 
 
 def file_size(roots: Roots, path: bytes) -> int:

@@ -1,11 +1,13 @@
 """The source behind `Folder`, `ListFile` and `Items`, which differ only in how they are indexed."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_loader.sources.base import Column, Rows, Source, SourceContext, short_digest
 from feedline_loader.sources.files.index import FileIndex
@@ -30,6 +32,8 @@ _MEASURED_SUBSET = 1024
 # the data set would wait for a new listing.
 _LARGE_LISTING_SAMPLES = 10_000
 _LARGE_LISTING_TTL_SECONDS = 600
+
+_NOT_IN_FOLDER = (*ABSOLUTE_PREFIXES, b"../")
 
 _MISSING_COLUMN_HINTS = {
     "label": ". For labels, put the images in one folder per class, or list them with labels",
@@ -63,8 +67,13 @@ class FileSource(Source):
         self.labels_are_names = index.metadata.labels_are_names
         self.warnings = index.metadata.warnings
         self.listing_digest = index.metadata.listing_digest
-        self.content_digest = self._hash_sizes(snapshot or context.roots)
-        self._columns = ["image", "mask", "path"] if index.has_masks else ["image", "path"]
+        sizes = self._measure(snapshot or context.roots)
+        self.content_digest = short_digest(sizes.data)
+        # The sizes of the masks, if any, follow those of the images.
+        columns = ("image", "mask") if index.has_masks else ("image",)
+        means = sizes.clip(0, context.limits.max_record_bytes).reshape(len(columns), -1).mean(1)
+        self._mean_sizes = dict(zip(columns, map(math.ceil, means), strict=True))
+        self._columns = [*columns, "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
         if not trees:  # The paths come from the user, not from a scan, so they may be wrong.
@@ -87,9 +96,9 @@ class FileSource(Source):
         for column in columns:
             self.require(column)
             if column == "image":
-                rows.columns[column] = self._read_files(self.names(ids), rows.errors)
+                self._read_files(column, self.names(ids), rows, rows.errors)
             elif column == "mask":
-                rows.columns[column] = self._read_masks(ids, rows.errors)
+                self._read_masks(ids, rows)
             elif column == "path":
                 rows.columns[column] = [display_name(name) for name in self.names(ids)]
             elif self.index.labels is not None:
@@ -158,17 +167,24 @@ class FileSource(Source):
             folder, name = folder.rpartition(b"/")[0], name[3:]
         return folder + b"/" + name
 
-    def _read_masks(self, ids: Ids, errors: dict[int, str]) -> list[bytes]:
+    def _read_masks(self, ids: Ids, rows: Rows) -> None:
         names = self.index.mask_names(ids)
         mask_errors: dict[int, str] = {}
-        contents = self._read_files(names, mask_errors)
+        self._read_files("mask", names, rows, mask_errors)
         for row, reason in mask_errors.items():
-            errors.setdefault(row, f"its mask {display_name(names[row])!r}: {reason}")
-        return contents
+            rows.errors.setdefault(row, f"its mask {display_name(names[row])!r}: {reason}")
 
-    def _read_files(self, names: list[bytes], errors: dict[int, str]) -> list[bytes]:
-        paths = list(map(self._full_path, names))
-        return read_files(paths, self._context.roots, self._context.limits, errors)
+    def _read_files(
+        self, column: str, names: list[bytes], rows: Rows, errors: dict[int, str]
+    ) -> None:
+        prefix, context = self._folder + b"/", self._context
+        paths = [
+            self._full_path(name) if name.startswith(_NOT_IN_FOLDER) else prefix + name
+            for name in names
+        ]
+        rows.columns[column], rows.image_sizes[column] = read_files(
+            paths, self._mean_sizes[column], context.roots, context.limits, errors
+        )
 
     def _class_names(self, labels: Column) -> list[str]:
         classes = self.classes or ()
@@ -181,7 +197,9 @@ class FileSource(Source):
         return np.arange(measured, dtype=np.int64) * self.count // measured
 
     def _hash_sizes(self, roots: Roots) -> str:
+        return short_digest(self._measure(roots).data)
+
+    def _measure(self, roots: Roots) -> NDArray[np.int64]:
         ids = self._measured_ids()
         names = self.names(ids) + self.index.mask_names(ids)
-        sizes = file_sizes(roots, list(map(self._full_path, names)))
-        return short_digest(np.array(sizes, "<i8").data)
+        return np.array(file_sizes(roots, list(map(self._full_path, names))), "<i8")

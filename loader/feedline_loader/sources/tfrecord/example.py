@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 try:
     # A fast C parser for common payloads. It returns None if a payload needs protobuf.
-    from feedline_loader.sources.tfrecord._example import fast_feature_values
+    from feedline_loader.storage._read import fast_feature_values
 except ImportError:  # Installed without a compiler, so protobuf parses everything.
 
     def fast_feature_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None:

@@ -2,29 +2,22 @@
 
 import os
 import time
-import weakref
-from collections import deque
 from collections.abc import Iterator
 
-import numpy as np
 from crc32c import crc32c
-from numpy.typing import NDArray
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.framing import FOOTER, HEADER, OVERHEAD, mask_crc
 from feedline_loader.sources.tfrecord.index import RecordIndex
 from feedline_loader.sources.tfrecord.shards import raise_if_changed, read_error
 from feedline_loader.sources.tfrecord.unpacked import MARK_INTERVAL_SECONDS
+from feedline_loader.storage.buffers import borrow_buffer
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
-from feedline_loader.storage.open_files import OpenFile
+from feedline_loader.storage.open_files import OpenFile, may_keep_more
+from feedline_loader.storage.spans import SpanRows, read_spans
 from feedline_protocol.errors import LimitError
 from feedline_protocol.keyed import Ids
-
-_MAX_POOLED_BYTES = 64 << 20
-
-# Buffers are reused because touching fresh pages costs several times as much as the read itself.
-_idle_buffers: deque[NDArray[np.uint8]] = deque(maxlen=8)
 
 
 class RecordReader:
@@ -43,21 +36,26 @@ class RecordReader:
             if is_url(shard.path) and number not in index.copies
         }
 
+    def features(self, ids: Ids, keys: tuple[str, ...]) -> SpanRows:
+        """The features of the sound records in local files. `payloads` reads the unread rows."""
+        index, size = self._index, self._start_read(ids)
+        # This list keeps the descriptors open, even if another thread closes the reader.
+        files = [self._files.get(shard) or self._file(shard) for shard in index.locate(ids)[0]]
+        return read_spans(
+            [file if isinstance(file, bytes) else file.fd for file in files],
+            self._roots,
+            self._limits,
+            capacity=size if any(files) else 0,
+            offsets=index.offsets[ids],
+            lengths=index.lengths[ids] + OVERHEAD,
+            checksums=index.checksums[ids],
+            keys=keys,
+        )
+
     def payloads(self, ids: Ids) -> Iterator[memoryview | str]:
         """Each record's payload, or the reason why it is a bad sample."""
-        index = self._index
-        if time.monotonic() >= self._next_mark:
-            self._next_mark = time.monotonic() + MARK_INTERVAL_SECONDS
-            for copy in index.copies.values():
-                copy.mark_used()
+        index, buffer = self._index, borrow_buffer(self._start_read(ids))
         lengths, checksums = index.lengths[ids].tolist(), index.checksums[ids].tolist()
-        size, limit = sum(lengths) + OVERHEAD * len(lengths), self._limits.max_batch_bytes
-        if size > limit:
-            raise LimitError(
-                f"The records of one batch take {size:,} bytes, but the server's "
-                f"--max-batch-bytes is {limit:,}. Use smaller batches, or raise the limit"
-            )
-        buffer = _borrow_buffer(size)
         shards, offsets = index.locate(ids)[0], index.offsets[ids].tolist()
         records = list(zip(shards, offsets, lengths, checksums, strict=True))
         remote = [r for r in records if r[0] in self._remote_shards] if self._remote_shards else []
@@ -86,6 +84,28 @@ class RecordReader:
         for copy in self._index.copies.values():
             copy.close()
 
+    def _start_read(self, ids: Ids) -> int:
+        """Mark the unpacked copies as in use, and return the records' size if it is allowed."""
+        if time.monotonic() >= self._next_mark:
+            self._next_mark = time.monotonic() + MARK_INTERVAL_SECONDS
+            for copy in self._index.copies.values():
+                copy.mark_used()
+        size = int(self._index.lengths[ids].sum()) + OVERHEAD * len(ids)
+        if size > (limit := self._limits.max_batch_bytes):
+            raise LimitError(
+                f"The records of one batch take {size:,} bytes, but the server's "
+                f"--max-batch-bytes is {limit:,}. Use smaller batches, or raise the limit"
+            )
+        return size
+
+    def _file(self, number: int) -> OpenFile | bytes:
+        """A shard for `read_spans`: open if it may stay open, else its path, or b"" to skip it."""
+        if number in self._remote_shards:
+            return b""
+        if may_keep_more():
+            return self._open(number)
+        return b"" if number in self._index.copies else bytes(self._index.shards[number].path)
+
     def _fetch(self, record: tuple[int, int, int, int]) -> bytes:
         number, start, length, _ = record
         shard, end = self._index.shards[number], start + length + OVERHEAD
@@ -112,22 +132,6 @@ class RecordReader:
         if file.may_stay_open():
             self._files[number] = file
         return file
-
-
-def _borrow_buffer(size: int) -> memoryview:
-    """A buffer of `size` bytes, which returns to the pool once no slice of it is referenced."""
-    if size > _MAX_POOLED_BYTES:
-        return np.empty(size, np.uint8).data
-    try:
-        block = _idle_buffers.pop()
-    except IndexError:
-        block = None
-    if block is None or block.size < size:
-        # Allocate extra: batches differ in size, and pages that are never touched cost nothing.
-        block = np.empty(2 * size, np.uint8)
-    view = block[:size]
-    weakref.finalize(view, _idle_buffers.append, block).atexit = False
-    return view.data
 
 
 def _read_into(record: memoryview, fd: int, offset: int, checksum: int) -> memoryview | str:

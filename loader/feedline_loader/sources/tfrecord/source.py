@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -59,6 +58,7 @@ class TFRecordSource(Source):
         self._full_search_result: list[str] | None = None
         self._index = index = RecordIndex(find_shards(self._patterns, context.roots), context)
         self._reader = RecordReader(index, context)
+        self._name_prefixes = [os.fsencode(shard.name) + b"#" for shard in index.shards]
         self.count = len(index.lengths)
         self._sidecars = read_sidecars(index.shards, context.roots)
         self.classes, self.num_classes = merge_classes(self._sidecars, spec.classes)
@@ -82,25 +82,27 @@ class TFRecordSource(Source):
 
     def names(self, ids: Ids) -> list[bytes]:
         return [
-            b"%s#%d" % (os.fsencode(self._index.shards[shard].name), record)
+            b"%s%d" % (self._name_prefixes[shard], record)
             for shard, record in zip(*self._index.locate(ids), strict=True)
         ]
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
         keys = tuple(map(self._key_for, columns))
-        rows: list[Sequence[Any]] = []
+        values, sizes, unread, _ = self._reader.features(ids, keys)
+        payloads = self._reader.payloads(ids[unread]) if unread else ()
         errors = {}
-        for row, payload in enumerate(self._reader.payloads(ids)):
+        for row, payload in zip(unread, payloads, strict=True):
             if isinstance(payload, str):
                 errors[row] = payload
-            else:
-                try:
-                    rows.append(feature_values(payload, keys))
-                    continue
-                except DecodeError:
-                    errors[row] = "the record is not a tf.train.Example or SequenceExample"
-            rows.append([None] * len(keys))
-        return Rows({name: [row[i] for row in rows] for i, name in enumerate(columns)}, errors)
+                continue
+            try:
+                for column, value in zip(values, feature_values(payload, keys), strict=True):
+                    column[row] = value
+            except DecodeError:
+                errors[row] = "the record is not a tf.train.Example or SequenceExample"
+        return Rows(
+            dict(zip(columns, values, strict=True)), errors, dict(zip(columns, sizes, strict=True))
+        )
 
     def records(self, ids: Ids) -> Sequence[memoryview | str]:
         """Each record's stored payload, or the reason why it cannot be read."""

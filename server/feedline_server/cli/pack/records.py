@@ -57,9 +57,10 @@ def _encode_records(source: Source, ids: Ids) -> list[bytes | str]:
 
 
 def _encode_sample(name: bytes, values: dict[str, Any]) -> bytes:
-    header, _ = read_image_info(values["image"], DataLimits().max_pixels)
+    image = bytes(values["image"])
+    header, _ = read_image_info(image, DataLimits().max_pixels)
     features: dict[str, Any] = {
-        "image/encoded": values["image"],
+        "image/encoded": image,
         "image/filename": name,
         "image/format": header.format.upper().encode(),
         "image/height": [header.height],
@@ -70,5 +71,5 @@ def _encode_sample(name: bytes, values: dict[str, Any]) -> bytes:
     if (class_name := values.get("class_name")) is not None:
         features["image/class/text"] = class_name.encode(errors="surrogateescape")
     if (mask := values.get("mask")) is not None:
-        features["image/segmentation/class/encoded"] = mask
+        features["image/segmentation/class/encoded"] = bytes(mask)
     return encode_example(features)

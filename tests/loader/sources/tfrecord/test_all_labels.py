@@ -22,6 +22,7 @@ def test_labels_that_could_not_be_read_once_are_not_lost(tmp_path, data, open_so
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch:
+        patch.setattr("feedline_loader.storage.spans.HAS_EXTENSION", False)
         patch.setattr("os.preadv", failing_disk)
         assert labels() == [NO_LABEL] * 3
     assert labels() == [0, 1, 2]

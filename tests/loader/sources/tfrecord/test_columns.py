@@ -78,7 +78,7 @@ def test_an_install_without_a_compiler_reads_the_same(tmp_path, data):
     write_shards(data, numbered(6))
     script = """
 import pathlib, sys
-sys.modules["feedline_loader.sources.tfrecord._example"] = None
+sys.modules["feedline_loader.storage._read"] = None
 from feedline_loader.storage.roots import Roots
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.source import TFRecordSource

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline_loader.sources.base import SourceContext
-from feedline_loader.sources.tfrecord._example import fast_feature_values
 from feedline_loader.sources.tfrecord.example import encode_example, feature_values, protobuf_values
 from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.sources.tfrecord.source import TFRecordSource
+from feedline_loader.storage._read import fast_feature_values
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import TFRecord

@@ -1,14 +1,9 @@
 /* Parses a tf.train.Example without the two copies of the image that protobuf makes.
  *
  * Only the layout that TensorFlow writes is supported. For any other payload, valid or not, the
- * result is None and the caller falls back to protobuf, which alone decides what is an error.
+ * caller falls back to protobuf, which alone decides what is an error.
  */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include <stdbool.h>
-#include <stdint.h>
-#include <string.h>
+#include "read.h"
 
 /* The tags of length-delimited fields. */
 enum { FEATURES = 0x0a, ENTRY = 0x0a, KEY = 0x0a, FEATURE = 0x12, VALUE = 0x0a };
@@ -17,22 +12,6 @@ enum { MAX_LENGTH_BYTES = 5, MAX_VARINT_BYTES = 10, INT64_BYTES = 8 };
 /* Values of at least this size are returned as views of the batch's read buffer. Shorter values are
  * copied, so that keeping a name or caption does not keep that whole buffer alive. */
 enum { MIN_VIEW_BYTES = 1024 };
-
-typedef struct {
-    const uint8_t *at, *end;
-} Span;
-
-typedef struct {
-    int kind;
-    Span values;
-    Py_ssize_t count;
-} Feature;
-
-typedef struct {
-    const char *key;
-    Py_ssize_t key_size;
-    Feature feature;
-} Lookup;
 
 static PyObject *from_buffer, *float32, *int64;
 
@@ -88,34 +67,45 @@ static bool is_ascii(Span text) {
     return bits < 0x80;
 }
 
-static bool find_features(Span payload, Lookup *lookups, Py_ssize_t count) {
+bool find_features(Bytes payload, const Bytes *keys, Feature *features, Py_ssize_t count) {
     Span entries, entry, key, body;
     Feature feature;
-    if (!sole_field(payload, FEATURES, &entries)) return false;
+    if (!sole_field((Span){payload.data, payload.data + payload.size}, FEATURES, &entries))
+        return false;
     while (size_of(entries)) {
         if (!(take_field(&entries, ENTRY, &entry) && take_field(&entry, KEY, &key) &&
               is_ascii(key) && sole_field(entry, FEATURE, &body) && parse_feature(body, &feature)))
             return false;
-        for (Lookup *item = lookups; item < lookups + count; item++)
-            if (item->key_size == size_of(key) && !memcmp(item->key, key.at, item->key_size))
-                item->feature = feature;
+        for (Py_ssize_t index = 0; index < count; index++)
+            if (keys[index].size == (size_t)size_of(key) &&
+                !memcmp(keys[index].data, key.at, keys[index].size))
+                features[index] = feature;
     }
     return true;
 }
 
-static PyObject *take_bytes(Span *from, PyObject *payload, const uint8_t *start) {
-    Span value = {start, start};
+static Bytes take_value(Span *from) {
+    Span value = {from->at, from->at};
     take_field(from, VALUE, &value);
-    if (size_of(value) < MIN_VIEW_BYTES)
-        return PyBytes_FromStringAndSize((const char *)value.at, size_of(value));
-    return PySequence_GetSlice(payload, value.at - start, value.end - start);
+    return (Bytes){value.at, (size_t)size_of(value)};
 }
 
-static PyObject *bytes_value(Feature feature, PyObject *payload, const uint8_t *start) {
-    if (feature.count == 1) return take_bytes(&feature.values, payload, start);
+Bytes sole_bytes(Feature feature) {
+    return feature.kind == BYTES_LIST && feature.count == 1 ? take_value(&feature.values)
+                                                            : (Bytes){NULL, 0};
+}
+
+static PyObject *take_bytes(Span *from, PyObject *memory) {
+    Bytes value = take_value(from);
+    if (value.size >= MIN_VIEW_BYTES) return slice_of(memory, value);
+    return PyBytes_FromStringAndSize((const char *)value.data, (Py_ssize_t)value.size);
+}
+
+static PyObject *bytes_value(Feature feature, PyObject *memory) {
+    if (feature.count == 1) return take_bytes(&feature.values, memory);
     PyObject *list = PyList_New(feature.count);
     for (Py_ssize_t index = 0; list && index < feature.count; index++) {
-        PyObject *item = take_bytes(&feature.values, payload, start);
+        PyObject *item = take_bytes(&feature.values, memory);
         if (item)
             PyList_SET_ITEM(list, index, item);
         else
@@ -142,58 +132,17 @@ static PyObject *array_value(Feature feature) {
     return array;
 }
 
-static PyObject *values_of(PyObject *payload, PyObject *keys, Lookup *lookups) {
-    Py_ssize_t count = PyTuple_GET_SIZE(keys);
-    for (Py_ssize_t index = 0; index < count; index++) {
-        Lookup *item = &lookups[index];
-        item->key = PyUnicode_AsUTF8AndSize(PyTuple_GET_ITEM(keys, index), &item->key_size);
-        if (!item->key) return NULL;
-    }
-    Py_buffer view;
-    if (PyObject_GetBuffer(payload, &view, PyBUF_SIMPLE) < 0) return NULL;
-    const uint8_t *start = view.buf;
-    bool plain = find_features((Span){start, start + view.len}, lookups, count);
-    PyObject *values = plain ? PyList_New(count) : Py_NewRef(Py_None);
-    for (Py_ssize_t index = 0; plain && values && index < count; index++) {
-        Feature feature = lookups[index].feature;
-        PyObject *value = feature.kind == ABSENT       ? Py_NewRef(Py_None)
-                          : feature.kind == BYTES_LIST ? bytes_value(feature, payload, start)
-                                                       : array_value(feature);
-        if (value)
-            PyList_SET_ITEM(values, index, value);
-        else
-            Py_CLEAR(values);
-    }
-    PyBuffer_Release(&view);
-    return values;
+PyObject *feature_value(Feature feature, PyObject *memory) {
+    if (feature.kind == ABSENT) return Py_NewRef(Py_None);
+    return feature.kind == BYTES_LIST ? bytes_value(feature, memory) : array_value(feature);
 }
 
-static PyObject *fast_feature_values(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *payload, *keys;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyMemoryView_Type, &payload, &PyTuple_Type, &keys))
-        return NULL;
-    Lookup *lookups = PyMem_Calloc(PyTuple_GET_SIZE(keys), sizeof *lookups);
-    if (!lookups) return PyErr_NoMemory();
-    PyObject *values = values_of(payload, keys, lookups);
-    PyMem_Free(lookups);
-    return values;
-}
-
-static PyMethodDef methods[] = {
-    {"fast_feature_values", fast_feature_values, METH_VARARGS,
-     "List each key's value (None if absent). Return None if the payload's layout is unsupported."},
-    {NULL, NULL, 0, NULL},
-};
-
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "_example", .m_size = -1, .m_methods = methods};
-
-PyMODINIT_FUNC PyInit__example(void) {
+bool import_numpy(void) {
     PyObject *numpy = PyImport_ImportModule("numpy");
-    if (!numpy) return NULL;
+    if (!numpy) return false;
     bool found = (from_buffer = PyObject_GetAttrString(numpy, "frombuffer")) &&
                  (float32 = PyObject_CallMethod(numpy, "dtype", "s", "<f4")) &&
                  (int64 = PyObject_CallMethod(numpy, "dtype", "s", "=i8"));
     Py_DECREF(numpy);
-    return found ? PyModule_Create(&definition) : NULL;
+    return found;
 }

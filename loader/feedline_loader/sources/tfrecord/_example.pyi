@@ -1,3 +1,0 @@
-from typing import Any
-
-def fast_feature_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None: ...

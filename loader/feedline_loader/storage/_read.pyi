@@ -1,0 +1,28 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def read_into(
+    buffer: memoryview,
+    sizes: NDArray[np.int64],
+    files: tuple[bytes | int, ...],
+    spans: NDArray[np.int64],
+    keys: tuple[str, ...] | None,
+    root_prefixes: tuple[bytes, ...],
+    max_span_bytes: int,
+    max_bytes: int,
+    /,
+) -> tuple[list[list[Any]], list[int], int]:
+    """The work of `spans.read_spans`. Each row of `spans` is an offset, a length and a checksum.
+
+    Fills in `sizes`, and returns the columns, the unread rows, and what is left of `max_bytes`.
+    """
+
+def fast_feature_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None:
+    """Each key's value in a tf.train.Example, or None if the payload needs protobuf."""
+
+def fast_version(
+    path: bytes, root_prefixes: tuple[bytes, ...], /
+) -> tuple[int, int, int, int] | None:
+    """The fields of the path's `FileVersion`, or None if `Roots.stat` must be asked."""

@@ -1,0 +1,55 @@
+/* Reads a whole batch without the GIL: files or parts of files, TFRecord records, image sizes.
+ *
+ * This code reports no errors in the data. It leaves any row with a problem unread, and Python
+ * then reads that row and alone decides what is an error. */
+#ifndef FEEDLINE_READ_H
+#define FEEDLINE_READ_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "../headers/headers.h"
+
+/* files.c */
+
+typedef struct {
+    const char **prefixes; /* each root's real path, ending in a slash */
+    Py_ssize_t count;
+} Roots;
+
+/* Returns -1 unless `path` is absolute and leads to something inside the roots. */
+int open_inside(Roots roots, const char *path, int flags);
+bool read_exactly(int fd, uint8_t *to, size_t size, int64_t offset);
+
+/* record.c */
+
+/* Finds the payload of a TFRecord record, if its checksums are right and match the index's. */
+bool verify_record(Bytes record, uint32_t checksum, Bytes *payload);
+extern const bool can_verify_records; /* false on processors other than x86-64 */
+
+/* example.c */
+
+typedef struct {
+    const uint8_t *at, *end;
+} Span;
+
+typedef struct {
+    int kind; /* 0 if the feature is absent */
+    Span values;
+    Py_ssize_t count;
+} Feature;
+
+bool import_numpy(void);
+/* Fills in the feature of each key that is present. Returns false if protobuf must parse it. */
+bool find_features(Bytes payload, const Bytes *keys, Feature *features, Py_ssize_t count);
+/* The feature's value if that is exactly one byte string, and otherwise no bytes. */
+Bytes sole_bytes(Feature feature);
+/* The only function here that needs the GIL. The feature must lie inside `memory`, a memoryview. */
+PyObject *feature_value(Feature feature, PyObject *memory);
+
+static inline PyObject *slice_of(PyObject *memory, Bytes part) {
+    Py_ssize_t start = part.data - (const uint8_t *)PyMemoryView_GET_BUFFER(memory)->buf;
+    return PySequence_GetSlice(memory, start, start + (Py_ssize_t)part.size);
+}
+
+#endif
