@@ -4,12 +4,13 @@ import os
 import resource
 import sys
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from feedline_loader.cores import cgroup_folders
 from feedline_loader.storage_time import StorageTimer, waiting_for_threads
@@ -17,6 +18,8 @@ from feedline_protocol.errors import LimitError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_Task = Callable[[], object]
+_Inbox = SimpleQueue[tuple[Hashable, _Task]]
 
 _MAX_STORAGE_THREADS = 256
 _IDLE_SECONDS = 2.0
@@ -63,11 +66,11 @@ class StoragePool:
     def __init__(self, name: str, max_per_group: int) -> None:
         self._name = name
         self._max_per_group = max_per_group
-        self._changed = threading.Condition()
-        self._waiting: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
-        self._running: Counter[Hashable] = Counter()
-        self._assigned: deque[tuple[Hashable, Future[Any], Callable[[], Any]]] = deque()
-        """Tasks that count as running, and that an idle thread is about to take."""
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, deque[_Task]] = {}
+        self._running: dict[Hashable, int] = {}
+        self._idle: list[_Inbox] = []
+        """The last thread to become idle gets the next task, so that surplus threads time out."""
         self._threads = 0
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -97,60 +100,71 @@ class StoragePool:
 
     def submit(self, group: Hashable, task: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
-        with self._changed:
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(task())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.start(group, run)
+        return future
+
+    def start(self, group: Hashable, task: _Task) -> None:
+        """Like `submit`, without the cost of a future. The task must not raise."""
+        with self._lock:
             if not (self._threads or self._start_thread()):
                 raise thread_limit_error()
-            self._waiting.setdefault(group, deque()).append((future, task))
+            self._waiting.setdefault(group, deque()).append(task)
             self._assign()
-        return future
 
     def _assign(self) -> None:
         size = max_storage_threads()
         while self._waiting:
-            group = min(self._waiting, key=self._running.__getitem__)
-            running, total = self._running[group], self._running.total()
+            group = min(self._waiting, key=lambda group: self._running.get(group, 0))
+            running, total = self._running.get(group, 0), self._threads - len(self._idle)
             if running and (running >= min(self._max_per_group, size // 2) or total >= size):
                 return
-            if total >= self._threads and not self._start_thread():
+            if not (self._idle or self._start_thread()):
                 return  # The task waits for a running task's thread.
-            self._assigned.append((group, *self._waiting[group].popleft()))
+            self._idle.pop().put((group, self._waiting[group].popleft()))
             if not self._waiting[group]:
                 del self._waiting[group]
-            self._running[group] += 1
-            self._changed.notify()
+            self._running[group] = running + 1
 
     def _start_thread(self) -> bool:
+        inbox = _Inbox()
+        thread = threading.Thread(None, self._run_thread, self._name, [inbox], daemon=True)
         try:
-            threading.Thread(target=self._run_thread, name=self._name, daemon=True).start()
+            thread.start()
         except RuntimeError:
             return False
         self._threads += 1
+        self._idle.append(inbox)
         return True
 
-    def _run_thread(self) -> None:
-        while self._run_next_task():
-            pass
-
-    def _run_next_task(self) -> bool:
-        with self._changed:
-            while not self._changed.wait_for(lambda: self._assigned, _IDLE_SECONDS):
-                if self._threads > 1:
-                    self._threads -= 1
-                    return False
-            group, future, task = self._assigned.popleft()
-        if future.set_running_or_notify_cancel():
-            _current.group = group
+    def _run_thread(self, inbox: _Inbox) -> None:
+        while True:
             try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
+                group, task = inbox.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self._lock:
+                    if self._threads > 1 and inbox in self._idle:
+                        self._idle.remove(inbox)
+                        self._threads -= 1
+                        return
+                continue
+            _current.group = group
+            task()
+            del task  # An idle thread must not keep its last task's data alive.
             _current.group = None
-        with self._changed:
-            self._running[group] -= 1
-            if not self._running[group]:
-                del self._running[group]
-            self._assign()
-        return True
+            with self._lock:
+                self._running[group] -= 1
+                if not self._running[group]:
+                    del self._running[group]
+                self._idle.append(inbox)
+                self._assign()
 
 
 def thread_limit_error() -> LimitError:

@@ -64,6 +64,9 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float, "The fraction of JPEGs sent to the GPU's hardware decoder.", Meta(ge=0, le=1)
     ] = 0.65
     cache: Annotated[ByteSize, "Memory for decoded images (tuned CPU engine only)."] = ByteSize(0)
+    read_memory: Annotated[
+        ByteSize, "Memory for the stored bytes of batches in progress; 0 means 256MB per thread."
+    ] = ByteSize(0)
     share_window: Annotated[
         ByteSize, "Memory for recent batches, so that jobs reading the same rows share them."
     ] = ByteSize.parse("1GB")

@@ -29,6 +29,7 @@ from feedline_server.service.sharing import BatchSharing
 from feedline_server.shared_memory.fd_passing import SlotListener
 
 _PROGRESS_INTERVAL_SECONDS = 0.25
+_READ_BYTES_PER_THREAD = 256 << 20
 
 
 @dataclass
@@ -48,7 +49,9 @@ class Service:
             self.options, self.endpoint, self.listener, self._budget, self.loop, self._free
         )
         # One extra worker plans or packs a batch while the other workers keep the engine busy.
-        self._scheduler = Scheduler(self.engine.batches_in_flight(1) + 1, self._budget.readers)
+        workers = self.engine.batches_in_flight(1) + 1
+        read_memory = self.options.read_memory or _READ_BYTES_PER_THREAD * self.engine.threads
+        self._scheduler = Scheduler(workers, self._budget.readers, read_memory)
         self._started_at = time.monotonic()
         self._heap = HeapTrimmer()
         self._sharing = BatchSharing(self.options.share_window)

@@ -34,7 +34,7 @@ class Gated:
 class InlineReaders:
     """Storage that is always faster than the worker, however busy the machine is."""
 
-    def submit(self, group, task):
+    def start(self, group, task):
         task()
 
 
@@ -47,7 +47,7 @@ def gate():
 
 @pytest.fixture
 def scheduler(gate):
-    scheduler = Scheduler(workers=1, readers=16)
+    scheduler = Scheduler(workers=1, readers=16, max_bytes=500)
     yield scheduler
     gate.set()
     scheduler.stop(timeout=5)
@@ -95,15 +95,54 @@ def test_a_stalled_client_leaves_readers_for_its_source_and_a_stalled_source_for
     eventually(lambda: len(stalled.computed) == 100)
 
 
-def test_reading_ahead_stops_at_a_memory_limit(scheduler, gate):
-    scheduler._readers = InlineReaders()
-    occupy_worker(scheduler, gate)
-    large = Gated("large", nbytes=200 << 20)
-    for client in range(10):
-        scheduler.submit(client, client, 0, 1, large)
-    assert len(large.reads) == 3
+@pytest.fixture
+def wide(gate):
+    """A scheduler that lets a client have four batches ahead."""
+    scheduler = Scheduler(workers=4, readers=16, max_bytes=500)
+    yield scheduler
     gate.set()
-    eventually(lambda: len(large.computed) == 10)
+    scheduler.stop(timeout=5)
+
+
+def started(scheduler, client, work, count=10):
+    """Submits `count` batches, and returns the number that can no longer be cancelled."""
+    for id in range(count):
+        scheduler.submit(client, client, id, 1, work)
+    return sum(not scheduler.cancel(client, id) for id in range(count))
+
+
+@pytest.mark.parametrize(("nbytes", "expected"), [(10, 4), (200, 2), (250, 2), (251, 1), (900, 1)])
+def test_batches_that_are_being_read_count_by_the_size_of_the_last(wide, gate, nbytes, expected):
+    wide.submit("a", "a", -1, 1, first := Gated("first", nbytes=nbytes))
+    eventually(lambda: first.computed and wide._free_bytes == 500)
+    assert started(wide, "a", Gated("next", read_gate=gate, nbytes=nbytes)) == expected
+
+
+def test_a_client_reads_one_batch_until_the_size_is_known(wide, gate):
+    assert started(wide, "a", Gated("first", read_gate=gate)) == 1
+
+
+def test_batches_count_until_computed_and_a_client_that_holds_none_may_read(wide, gate):
+    large = Gated("large", compute_gate=gate, nbytes=600)
+    for id in range(3):
+        wide.submit("a", "a", id, 1, large)
+    eventually(lambda: large.computed)
+    assert wide.cancel("a", 1)
+    for id in range(5):
+        wide.submit("b", "b", id, 1, other := Gated("other", nbytes=600))
+    eventually(lambda: other.computed)
+    assert len(large.reads) == 1
+    gate.set()
+    eventually(lambda: len(large.computed) == 2 and wide._free_bytes == 500)
+
+
+def test_a_batch_over_the_limit_can_read_substitutes_or_fail(wide):
+    retried, failed = Gated("retried", nbytes=600), Gated("failed", nbytes=None)
+    retried.compute = lambda: len(retried.reads) == 3
+    for id, work in enumerate([retried, failed, last := Gated("last", nbytes=600)]):
+        wide.submit("a", "a", id, 1, work)
+    eventually(lambda: last.computed and wide._free_bytes == 500)
+    assert (len(retried.reads), failed.computed) == (3, [])
 
 
 def test_only_requests_that_have_not_started_are_dropped(scheduler, gate):
