@@ -1,7 +1,9 @@
 """Each stage is made the bottleneck by a wide margin, and the verdict must name it."""
 
+import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -64,3 +66,20 @@ def test_storage_which_is_then_read_on_many_threads_to_the_same_batches(light, s
         assert fingerprints(loader) == fingerprints(Loader(light, server, repeat=3))
         assert loader.stats()["bottleneck"] == "storage"
         assert "feedline pack" in loader.stats()["verdict"]
+
+
+def test_data_in_memory_is_not_blamed_on_a_server_that_is_short_of_cores_and_the_gil(tmp_path):
+    picture(0, 8, 8).save(tmp_path / "a.png")
+    source = sources.Items([tmp_path / "a.png"] * 2048)
+    recipe = Recipe(source, [Field("image")], 256)  # No ops, so reading is all the work.
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    rival = subprocess.Popen([*one_core, "sh", "-c", "while :; do :; done"])
+    try:
+        with Server("/", prefix=one_core) as busy, ThreadPoolExecutor() as jobs:
+            loaders = [Loader(recipe.replace(seed=seed), busy.address) for seed in range(3)]
+            assert "storage" not in [stage for stage, _ in jobs.map(bottleneck, loaders)]
+    finally:
+        rival.kill()
+        rival.wait()
+    for seconds in (loader.stats()["seconds"] for loader in loaders):
+        assert seconds["storage"] < seconds["read"]

@@ -6,9 +6,10 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import zmq
 
@@ -19,6 +20,9 @@ from feedline_server.net.loop import Loop
 from feedline_server.options import ServerOptions
 
 _LOCK_WAIT_SECONDS = 2.0
+# Plain integers: `send_multipart` spends longer combining pyzmq's enums than sending.
+_SEND_LAST = int(zmq.NOBLOCK)
+_SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Endpoint:
@@ -52,6 +56,19 @@ class Endpoint:
         except BaseException:
             self.close()
             raise
+
+    def receive(self) -> tuple[bytes, list[zmq.Frame]]:
+        """The sender's routing id, and the frames of its message."""
+        route, frames = self.socket.recv(), [self.socket.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(self.socket.recv(copy=False))
+        return route, frames
+
+    def send(self, frames: Sequence[Any]) -> None:
+        """Never blocks. The first frame is the routing id."""
+        for frame in frames[:-1]:
+            self.socket.send(frame, _SEND_MORE, copy=False)
+        self.socket.send(frames[-1], _SEND_LAST, copy=False)
 
     def close(self) -> None:
         for path in self._ipc_paths:

@@ -15,13 +15,14 @@ class Loop:
         self._poller = zmq.Poller()
         self._readers: dict[Any, Callable[[], None]] = {}
         self._callbacks: deque[Callable[[], None]] = deque()
+        self._is_wakeup_pending = False
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self.watch(self._wakeup_reader, self._run_callbacks)
 
     def watch(self, source: Any, on_readable: Callable[[], None]) -> None:
         self._readers[_poll_key(source)] = on_readable
-        self._poller.register(_poll_key(source), zmq.POLLIN)
+        self._poller.register(_poll_key(source), int(zmq.POLLIN))
 
     def unwatch(self, source: Any) -> None:
         del self._readers[_poll_key(source)]
@@ -30,9 +31,10 @@ class Loop:
     def call_soon(self, callback: Callable[[], None]) -> None:
         """The only method that other threads may call."""
         self._callbacks.append(callback)
-        # Ignore a failed send: if the socket is full, a wakeup is already pending.
-        with contextlib.suppress(OSError):
-            self._wakeup_writer.send(b"!")
+        if not self._is_wakeup_pending:
+            self._is_wakeup_pending = True
+            with contextlib.suppress(OSError):  # The loop may have been closed.
+                self._wakeup_writer.send(b"!")
 
     def run_for(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -48,7 +50,9 @@ class Loop:
         self._wakeup_writer.close()
 
     def _run_callbacks(self) -> None:
-        self._wakeup_reader.recv(65536)
+        self._wakeup_reader.recv(256)
+        # Clear the flag before taking callbacks, so that a later callback sends a new wakeup.
+        self._is_wakeup_pending = False
         while self._callbacks:
             self._callbacks.popleft()()
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import msgspec
 import numpy as np
@@ -30,7 +30,7 @@ _RETRY_READ_SECONDS = 10.0
 _RETRY_PAUSE_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class BatchRequest:
     session: Session
     recipe: OpenRecipe
@@ -69,8 +69,9 @@ class RequestRunner:
             except OSError:
                 self.sessions.close(session, "it stopped accepting shared memory")
                 return
-            warnings = _warn_once(session, allocator.shortage)
-            reply = msgspec.structs.replace(reply, retired=retired, warnings=warnings)
+            if retired or allocator.shortage:
+                warnings = _warn_once(session, allocator.shortage)
+                reply = msgspec.structs.replace(reply, retired=retired, warnings=warnings)
         self.sessions.reply(session, reply, allocator.frames)
 
 
@@ -182,9 +183,16 @@ def _pack(id: int, batch: BuiltBatch, allocator: BatchAllocator) -> BatchReply:
     )
 
 
+@cache
+def _name_of(dtype: np.dtype[np.generic]) -> str:
+    """NumPy computes the name in Python each time."""
+    return dtype.name
+
+
 def _pack_column(column: Column, allocator: BatchAllocator) -> messages.WireColumn:
     if isinstance(column, np.ndarray):
-        return messages.DenseColumn(column.dtype.name, column.shape, allocator.place(column))
+        dtype_name = _name_of(column.dtype)
+        return messages.DenseColumn(dtype_name, column.shape, allocator.place(column))
     if not is_numeric(column):
         return messages.TextColumn(list(column))
     dtype = column[0].dtype  # The builder gives all rows the same dtype.

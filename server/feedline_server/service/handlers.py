@@ -80,7 +80,7 @@ class Service:
         self._scheduler.stop(timeout)
 
     def _receive(self) -> None:
-        route, *frames = self.endpoint.socket.recv_multipart(copy=False)
+        route, frames = self.endpoint.receive()
         parts = [frame.buffer for frame in frames]
         try:
             if (size := sum(map(len, frames))) > self.options.max_message_bytes:
@@ -88,19 +88,21 @@ class Service:
                     f"A request has {size:,} bytes, and the server's --max-message-bytes is "
                     f"{self.options.max_message_bytes:,}. Send less, or raise the limit."
                 )
-            self._handle(route.bytes, framing.decode_request(parts), frames[0])
+            self._handle(route, framing.decode_request(parts), frames[0])
         except Exception as error:
-            self._sessions.send(route.bytes, failure_reply(framing.id_of(parts), error))
+            self._sessions.send(route, failure_reply(framing.id_of(parts), error))
 
     def _handle(self, route: bytes, message: messages.Request, frame: zmq.Frame) -> None:
-        send = partial(self._sessions.send, route)
         session = self._sessions.find(route)
         if session is not None:
             session.last_heard = time.monotonic()
-            if isinstance(message, messages.Fetch | messages.Ping) and session.slots:
+            if isinstance(message, (messages.Fetch, messages.Ping)) and session.slots:
                 session.slots.release(message.release)
-        may_run_while_draining = session and isinstance(message, messages.Cancel | messages.Close)
+        send = partial(self._sessions.send, route)
+        may_run_while_draining = session and isinstance(message, (messages.Cancel, messages.Close))
         match message:
+            case messages.Fetch() if session and not self.is_draining:
+                self._handle_fetch(session, message)
             case messages.Status():
                 send(messages.StatusReply(message.id, self.status()))
             case messages.Lookup():
@@ -117,8 +119,6 @@ class Service:
                 send(messages.Pong(message.id))
             case messages.Open():
                 self._handle_open(session, message)
-            case messages.Fetch():
-                self._handle_fetch(session, message)
             case messages.Cancel():
                 session.open_requests -= self._scheduler.cancel(session, message.id)
             case messages.Close():

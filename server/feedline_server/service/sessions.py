@@ -121,7 +121,7 @@ class Sessions:
             # A value that msgpack cannot encode must not end the event loop.
             frames = [route, *framing.encode(failure_reply(message.id, error))]
         try:
-            self.endpoint.socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            self.endpoint.send(frames)
         except zmq.ZMQError as error:
             if session := self.find(route):
                 if error.errno == zmq.EAGAIN:

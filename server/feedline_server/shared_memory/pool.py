@@ -69,6 +69,9 @@ class Slot:
             raise
         return cls(id, np.frombuffer(mapping, np.uint8), descriptor, mapping)
 
+    def starts_with(self, array: Array) -> bool:
+        return array.flags.c_contiguous and np.may_share_memory(self.memory[:1], array)
+
     def close_descriptor(self) -> None:
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
@@ -197,8 +200,7 @@ class BatchAllocator:
 
     def place(self, array: Array) -> Buffer:
         """Add an array to the reply. An array on the heap is copied to a slot if possible."""
-        address = array.ctypes.data
-        slot = next((slot for slot in self.slots if slot.memory.ctypes.data == address), None)
+        slot = next((slot for slot in self.slots if slot.starts_with(array)), None)
         if slot is None and not self.shortage and (slot := self._acquire(array.nbytes)):
             slot.memory[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         if slot is None:
@@ -211,9 +213,9 @@ class BatchAllocator:
         """Free the slots that `place` did not add to the reply, or all memory if `batch_failed`."""
         if batch_failed:
             self._placed, self.frames = set(), []
-        if self._pool is not None:
+        if self._pool is not None and len(self._placed) < len(self.slots):
             self._pool.return_unused([slot for slot in self.slots if slot not in self._placed])
-        self.slots = [slot for slot in self.slots if slot in self._placed]
+            self.slots = [slot for slot in self.slots if slot in self._placed]
 
     def _acquire(self, size: int) -> Slot | None:
         if self._pool is not None and size >= _MIN_SLOT_BYTES:
