@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -19,6 +19,7 @@ from feedline._checkpoint.state import RunIdentity, read_state, write_state
 from feedline._checkpoint.training import TrainingProgress
 from feedline._distributed.consistency import ConsistencyCheck, register_recipe
 from feedline._distributed.ranks import Ranks, find_ranks, torch_ranks
+from feedline._distributed.stores import Store, find_store
 from feedline._distributed.workers import check_use_in_worker, dataloader_workers
 from feedline._iterator import Prefetcher
 from feedline._preview.legend import Legend
@@ -293,9 +294,9 @@ class Loader:
     def _framework_ranks(self) -> Ranks | None:
         return torch_ranks()
 
-    def _members(self) -> Sequence[int] | None:
-        """The global PyTorch ranks that the data is sharded over, or None if they are not known."""
-        return range(self.world_size) if self._ranks() == torch_ranks() else None
+    def _find_store(self) -> Store | None:
+        """The key-value store of the ranks that the data is sharded over, if they have one."""
+        return find_store(self._ranks())
 
     def _start_training(self, epoch: int, steps_per_epoch: int | None) -> None:
         """Start counting trained steps. A framework's callback passes the trainer's `epoch`."""
@@ -406,11 +407,10 @@ class Loader:
         # parent's connection to that store, and must not use it.
         if self.world_size == 1 or self._batch_sampler is not None or dataloader_workers():
             return None
-        if (members := self._members()) is None:
+        if (store := self._find_store()) is None:
             return None
-        return ConsistencyCheck(
-            self.rank, members, self.recipe, self._identity(), self._order().varies_by_epoch
-        )
+        identity, varies = self._identity(), self._order().varies_by_epoch
+        return ConsistencyCheck(self.rank, store, self.recipe, identity, varies)
 
     def _find_ranks(self) -> Ranks:
         rank, world_size = self._rank_arguments

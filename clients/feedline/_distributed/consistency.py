@@ -1,18 +1,15 @@
-"""Checking that the ranks of a PyTorch job run one recipe on one data set, at the same position.
+"""Checking that the ranks of a job run one recipe on one data set, at the same position.
 
 If the ranks shuffle differently, their shards overlap and about a third of the samples are never
-seen. The ranks exchange reports through the process group's store. A collective operation is not
+seen. The ranks exchange reports through the framework's store. A collective operation is not
 used, because it would hang if only one rank read a batch.
 """
 
 import os
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
@@ -20,13 +17,14 @@ from feedline._checkpoint.digests import digest
 from feedline._checkpoint.passes import Pass
 from feedline._checkpoint.state import RunIdentity
 from feedline._distributed.positions import PassLog, PassReport, position_difference
+from feedline._distributed.stores import Store
 from feedline_protocol.errors import StateError
 from feedline_protocol.recipe import Recipe
 
 INITIAL_WAIT_SECONDS = 5.0
 POLL_INTERVAL_SECONDS = 1.0
 EAGER_POLL_STEPS = 8
-"""Each of a pass's first 8 steps polls the store. Later steps poll once per interval."""
+"""A pass polls at every step until 8 past the store's slack, and then once per interval."""
 
 _loaders_started: Counter[str] = Counter()
 _recipe_digests: set[str] = set()
@@ -57,15 +55,16 @@ class ConsistencyCheck:
     def __init__(
         self,
         rank: int,
-        members: Sequence[int],
+        store: Store,
         recipe: Recipe,
         identity: RunIdentity,
         order_varies: bool,
     ) -> None:
-        """`members` are the global ranks that share the data, in the order of their shards."""
+        self._store, members = store, store.members
         self._rank, self._neighbour = rank, (rank + 1) % len(members)
         self._missing = [0] if rank else list(range(1, len(members)))
-        self._log = PassLog(order_varies)
+        self._log = PassLog(order_varies, store.slack_steps)
+        self._eager_steps = EAGER_POLL_STEPS + store.slack_steps
         self._pid = os.getpid()
         self._polling = threading.Lock()
         self._next_poll = 0.0
@@ -78,17 +77,20 @@ class ConsistencyCheck:
         job = f"feedline/{attempt}/{members[0]}-{members[-1]}"
         self._config_key = _number_loader(f"{job}/config")
         self._position_key = _number_loader(f"{job}/{self._config.recipe}")
-        _default_store().set(f"{self._config_key}/{rank}", msgspec.json.encode(self._config))
+        try:
+            store.set(f"{self._config_key}/{rank}", msgspec.json.encode(self._config))
+        except store.errors:
+            self._is_over = True
 
     def poll(self, current: Pass, is_followed: bool) -> None:
         """Report the pass's progress if that is due, and raise if any rank disagrees."""
-        is_due = current.delivered < EAGER_POLL_STEPS or time.monotonic() > self._next_poll
+        is_due = current.delivered < self._eager_steps or time.monotonic() > self._next_poll
         if is_followed and (is_due or current.is_finished) and not self._is_over:
             try:
                 with self._polling:
                     self._exchange_reports(current)
-            except (RuntimeError, ValueError):
-                # The process group was destroyed, so there is no job left to protect.
+            except self._store.errors:
+                # The store is gone, so there is no job left to protect.
                 self._is_over = True
             self._next_poll = time.monotonic() + POLL_INTERVAL_SECONDS
         if self._failure is not None:
@@ -99,13 +101,14 @@ class ConsistencyCheck:
 
         The script may only have inspected a few batches, which is no disagreement.
         """
-        if self._log.is_newest(ended) and not ended.is_finished and os.getpid() == self._pid:
-            with suppress(RuntimeError, ValueError):
+        is_active = not self._is_over and os.getpid() == self._pid
+        if is_active and self._log.is_newest(ended) and not ended.is_finished:
+            with suppress(*self._store.errors):
                 self._publish(ended)
 
     def _publish(self, current: Pass) -> PassReport:
         mine = self._log.report(current)
-        _default_store().set(f"{self._position_key}/{self._rank}", msgspec.json.encode(mine))
+        self._store.set(f"{self._position_key}/{self._rank}", msgspec.json.encode(mine))
         return mine
 
     def _exchange_reports(self, current: Pass) -> None:
@@ -122,9 +125,10 @@ class ConsistencyCheck:
 
     def _compare_configs(self) -> bool:
         """Compare with the ranks that have reported. Return whether any rank is still missing."""
-        while self._missing and (content := _read(f"{self._config_key}/{self._missing[-1]}")):
-            self._compare_config(self._missing.pop(), content)
-        return bool(self._missing)
+        missing = self._missing
+        while missing and (content := self._store.get(f"{self._config_key}/{missing[-1]}")):
+            self._compare_config(missing.pop(), content)
+        return bool(missing)
 
     def _compare_config(self, rank: int, content: bytes) -> None:
         mine, theirs = self._config, msgspec.json.decode(content, type=_RankConfig)
@@ -148,9 +152,9 @@ class ConsistencyCheck:
 
     def _compare_positions(self, mine: PassReport) -> None:
         failure_key = f"{self._position_key}/failure"
-        if failure := _read(failure_key):
+        if failure := self._store.get(failure_key):
             self._failure = failure.decode()
-        elif content := _read(f"{self._position_key}/{self._neighbour}"):
+        elif content := self._store.get(f"{self._position_key}/{self._neighbour}"):
             theirs = msgspec.json.decode(content, type=PassReport)
             if difference := position_difference(mine, theirs, self._rank, self._neighbour):
                 self._failure = (
@@ -159,20 +163,10 @@ class ConsistencyCheck:
                     "this: use loader.peek() instead. Also call set_epoch() and load_state_dict() "
                     "alike on all ranks."
                 )
-                _default_store().set(failure_key, self._failure)
+                self._store.set(failure_key, self._failure.encode())
 
 
 def _number_loader(key: str) -> str:
     """Append a count of the loaders started under `key`, so all ranks' nth loaders share a key."""
     _loaders_started[key] += 1
     return f"{key}/{_loaders_started[key]}"
-
-
-def _read(key: str) -> bytes | None:
-    store = _default_store()
-    return store.get(key) if store.check([key]) else None
-
-
-def _default_store() -> Any:
-    """The process group's key-value store. Uses a private PyTorch API."""
-    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()

@@ -3,6 +3,9 @@
 A pass is one iteration over the loader. A rank that is merely ahead has already run the pass that a
 slower rank is in. So two ranks disagree only if each rank's current pass is one that the other rank
 skipped, or left after fewer steps.
+
+A framework that reads ahead stops at a slightly different step on each rank, although the script
+took the same steps on all. Differences of up to `slack_steps` steps therefore do not count.
 """
 
 import sys
@@ -37,8 +40,8 @@ class PassReport(msgspec.Struct):
 class PassLog:
     """One rank's recent passes. If all epochs have the same order, reports always say epoch 0."""
 
-    def __init__(self, order_varies: bool) -> None:
-        self._order_varies = order_varies
+    def __init__(self, order_varies: bool, slack_steps: int = 0) -> None:
+        self._order_varies, self._slack_steps = order_varies, slack_steps
         self._passes: deque[Pass] = deque(maxlen=MAX_LOGGED_PASSES)
 
     def is_newest(self, each: Pass) -> bool:
@@ -57,12 +60,17 @@ class PassLog:
             # After a server outage, one rank alone may continue its pass with a new iterator.
             is_continued = later is not None and later.start == each.cursor != each.start
             start = self._start_of(each)
-            steps = each.delivered + reached[-1][1] if is_continued else _most_steps(each, current)
+            most_steps = _most_steps(each, current) + self._slack_steps
+            steps = each.delivered + reached[-1][1] if is_continued else most_steps
             reached.append((start, min(steps, WHOLE_PASS)))
             if is_in_chain := each is current or (is_in_chain and is_continued):
                 chain.append((start, each.delivered + (chain[-1][1] if chain else 0)))
             later = each
-        is_training = current.is_finished or (current.is_open and current.delivered > 1)
+        if current.delivered > 1 + self._slack_steps:
+            is_training = current.is_open or current.is_finished
+        else:
+            # Reading ahead can finish a short pass that the script only inspects.
+            is_training = current.is_finished and not self._slack_steps
         return PassReport(chain, reached, is_training)
 
     def _start_of(self, each: Pass) -> Start:

@@ -13,7 +13,9 @@ import tensorflow as tf
 import feedline
 from feedline._checkpoint.cursor import Cursor
 from feedline._distributed.ranks import Ranks
+from feedline._distributed.stores import Store
 from feedline.tensorflow._progress import KerasProgress
+from feedline.tensorflow._store import CoordinationStore, coordinated_context
 from feedline_protocol.errors import FeedlineError, RecipeError, StateError
 
 THREAD_EXIT_SECONDS = 0.1
@@ -87,6 +89,11 @@ class DatasetLoader(feedline.Loader):
                 f"batch_sampler now has {steps} batches, and the data set was made for "
                 f"{cardinality}. Keep the sampler's length fixed, or remove its __len__."
             )
+
+    def _find_store(self) -> Store | None:
+        if coordinated_context() and self._ranks() == self._framework_ranks():
+            return CoordinationStore(range(self.world_size))
+        return super()._find_store()
 
     def _framework_ranks(self) -> Ranks | None:
         cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver()

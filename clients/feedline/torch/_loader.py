@@ -1,7 +1,7 @@
 """A replacement for `torch.utils.data.DataLoader`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import feedline
+from feedline._distributed.stores import Store, TorchStore
 from feedline._distributed.workers import dataloader_workers
 from feedline._transport.discovery import ServerSpec
 from feedline._warnings import warn
@@ -134,8 +135,8 @@ class Loader(feedline.Loader):
                 "faster, or call loader.set_epoch() before each pass."
             )
 
-    def _members(self) -> Sequence[int] | None:
-        return self._group_members or super()._members()
+    def _find_store(self) -> Store | None:
+        return TorchStore(self._group_members) if self._group_members else super()._find_store()
 
     @staticmethod
     def _to_tensor(array: Any) -> Any:

@@ -11,9 +11,9 @@ STEPS = 6
 LOOPS = st.lists(st.tuples(st.none() | st.integers(0, 4), st.integers(1, STEPS)), min_size=1)
 
 
-def reports(loops):
+def reports(loops, slack_steps=0):
     """A rank's report after each step. A loop is the epoch set for it, if any, and its steps."""
-    tracker, log = PassTracker(0, 1), PassLog(order_varies=True)
+    tracker, log = PassTracker(0, 1), PassLog(True, slack_steps)
     for epoch, steps in loops:
         if epoch is not None:
             tracker.set_epoch(epoch)
@@ -30,6 +30,17 @@ def reports(loops):
 def test_one_program_at_any_two_points_agrees_with_itself(loops):
     found = list(reports(loops))
     assert not any(position_difference(a, b, 0, 1) for a in found for b in found)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(LOOPS, st.randoms())
+def test_ranks_agree_however_far_each_has_read_ahead(loops, random):
+    def run():
+        read = [(epoch, min(STEPS, steps + random.randint(0, 2))) for epoch, steps in loops]
+        return list(reports(read, slack_steps=2))
+
+    first, second = run(), run()
+    assert not any(position_difference(a, b, 0, 1) for a in first for b in second)
 
 
 def test_a_rank_may_be_any_number_of_epochs_ahead():

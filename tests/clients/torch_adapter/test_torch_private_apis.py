@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import distributed
 
-from feedline._distributed.consistency import _default_store
+from feedline._distributed.stores import _default_torch_store
 from feedline.torch.lightning import _flatten, _restart_data_fetcher
 
 
@@ -13,10 +13,10 @@ def test_the_process_groups_store_is_reachable():
     store = distributed.HashStore()
     distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        assert not _default_store().check(["key"])
-        _default_store().set("key", b"value")
-        assert _default_store().check(["key"])
-        assert _default_store().get("key") == b"value"
+        assert not _default_torch_store().check(["key"])
+        _default_torch_store().set("key", b"value")
+        assert _default_torch_store().check(["key"])
+        assert _default_torch_store().get("key") == b"value"
     finally:
         distributed.destroy_process_group()
 
