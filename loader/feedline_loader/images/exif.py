@@ -1,6 +1,7 @@
 """Reading and writing a JPEG's orientation, which is stored in its EXIF or XMP metadata."""
 
 import struct
+from functools import cache
 
 from PIL import ExifTags, Image
 
@@ -24,7 +25,8 @@ def read_orientation(app1_bodies: list[bytes]) -> tuple[int, bool]:
     if exif_is_first and values is not None:
         if len(values) == 1:
             return values[0], True
-        if not values and b"tiff:Orientation" not in xmp:
+        _, in_xmp, xmp_value = xmp.partition(b"tiff:Orientation")
+        if not values and (not in_xmp or xmp_value.startswith((b'="1', b">1"))):
             return 1, True
 
     image = Image.Image()
@@ -32,6 +34,7 @@ def read_orientation(app1_bodies: list[bytes]) -> tuple[int, bool]:
     return orientation_of(image), False
 
 
+@cache
 def encode_orientation(orientation: int) -> bytes:
     """Build the body of an APP1 segment that contains only the orientation."""
     exif = Image.Exif()

@@ -35,6 +35,14 @@ static int exif_orientation(Bytes tiff) {
     return orientation;
 }
 
+/* Pillow takes the first orientation in the XMP if EXIF has none. DALI does not read XMP. */
+static bool xmp_may_turn(Bytes xmp) {
+    const uint8_t *name = xmp.size ? memmem(xmp.data, xmp.size, "tiff:Orientation", 16) : NULL;
+    if (!name) return false;
+    Bytes value = skip(xmp, (size_t)(name - xmp.data) + 16);
+    return !STARTS_WITH(value, "=\"1") && !STARTS_WITH(value, ">1");
+}
+
 /* True for 8-bit grey, and for 8-bit YCbCr with a subsampling that nvJPEG supports. */
 static bool is_supported_frame(Bytes frame, Size *size) {
     if (frame.size < 9 || frame.data[0] != 8 || frame.size != 6 + 3u * frame.data[5]) return false;
@@ -85,8 +93,7 @@ bool is_passthrough_jpeg(Bytes file, bool exif, Size *size) {
         }
     }
     if (!components || !has_tables || (components == 3 && !is_ycbcr)) return false;
-    if (orientation == ABSENT && xmp.size && memmem(xmp.data, xmp.size, "tiff:Orientation", 16))
-        return false;
+    if (orientation == ABSENT && xmp_may_turn(xmp)) return false;
     if (orientation >= 5) *size = (Size){.height = size->width, .width = size->height};
     size->orientation = orientation;
     return true;

@@ -80,6 +80,9 @@ def passthrough_forms():
         "jpeg restarts": encoded(PHOTO, restart_marker_blocks=2),
         "jpeg 1x1": encoded(PHOTO.resize((1, 1))),
         "jpeg thumbnail": with_segments(JPEG, exif_with(6) + encoded(PHOTO.resize((8, 8)))),
+        "jpeg upright in xmp": with_segments(
+            JPEG, b"http://ns.adobe.com/xap/1.0/\0<tiff:Orientation>1</tiff:Orientation>"
+        ),
         "jpeg multi-picture": encoded(PHOTO, "MPO", save_all=True, append_images=[picture(1)]),
         "png": encoded(PHOTO, "PNG"),
         "png 1x1": encoded(PHOTO.resize((1, 1)), "PNG"),
