@@ -42,10 +42,14 @@ def numeric_rows(column: Column, context: OpContext) -> list[Array]:
 
 
 def _elementwise(function: Callable[[Array], Array], column: Column, context: OpContext) -> Column:
-    if isinstance(column, np.ndarray):
-        # If the whole array fails, run row by row below to find the bad samples.
-        with contextlib.suppress(SampleError):
+    # If the whole batch fails, run row by row below to find the bad samples.
+    with contextlib.suppress(SampleError):
+        if isinstance(column, np.ndarray):
             return function(column)
+        if set(map(type, column)) == {np.ndarray}:
+            (_, shape), *others = {(row.dtype, row.shape) for row in column}
+            if shape and not others:
+                return list(function(np.array(column)))
     return map_rows(function, numeric_rows(column, context))
 
 
