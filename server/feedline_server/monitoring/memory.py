@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from feedline_loader.storage.buffers import free_idle_buffers
+
 _MARGIN_FRACTION = 0.1
 _MAX_MARGIN_BYTES = 2 << 30
 _HEAP_CHECK_INTERVAL_SECONDS = 0.5
@@ -66,7 +68,7 @@ class HeapTrimmer:
 
     def trim_if_needed(self) -> None:
         now = time.monotonic()
-        if now > self._scheduled_at:
+        if free_idle_buffers() or now > self._scheduled_at:
             self._scheduled_at = math.inf
             self._malloc_trim(0)
         if now < self._next_check:
