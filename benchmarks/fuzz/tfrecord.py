@@ -1,12 +1,21 @@
-"""Fuzz the TFRecord parsers: python benchmarks/fuzz/tfrecord.py [--seconds 60] [--seed 0]
+"""Fuzz the C reader and the TFRecord parsers, under the address and undefined-behaviour sanitizers.
 
-Payloads: if the C fast path accepts a payload, protobuf must read the same values from it.
+Payloads: if the C parser accepts a payload, protobuf must read the same values from it.
 Shards: a damaged shard is refused with a FeedlineError, or gives only records that were written.
+Spans: whatever the offsets and the buffer's size, a span is unread or holds the file's bytes.
+
+    python benchmarks/fuzz/tfrecord.py --seconds 60 --seed 0
 """
 
 import argparse
 import gzip
+import importlib.util
+import io
+import os
 import random
+import subprocess
+import sys
+import sysconfig
 import tempfile
 import time
 import zlib
@@ -16,16 +25,18 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from PIL import Image
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.tfrecord.example import encode_example, protobuf_values
 from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.sources.tfrecord.source import TFRecordSource
-from feedline_loader.storage._read import fast_feature_values
+from feedline_loader.storage import spans
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.sources import TFRecord
 
+NATIVE = Path(__file__).parents[2] / "loader/native"
 KEYS = ("a", "b", "image", "")
 INTERESTING_BYTES = b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"
 PAYLOADS_PER_SHARD = 100
@@ -62,12 +73,12 @@ def comparable(value: Any) -> Any:
     return None if value is None else bytes(value)
 
 
-def fuzz_payload(rng: random.Random) -> str:
+def fuzz_payload(rng: random.Random, native: Any) -> str:
     example = {key: random_value(rng) for key in rng.sample(KEYS, rng.randint(1, 3))}
     data = mutate(encode_example(example), rng)
     # Memory of the exact size, so that AddressSanitizer sees a read of one byte too many.
     payload = np.frombuffer(data, np.uint8).copy().data
-    quick = fast_feature_values(payload, KEYS)
+    quick = native.fast_feature_values(payload, KEYS)
     try:
         expected = protobuf_values(payload, KEYS)
     except DecodeError:
@@ -80,7 +91,7 @@ def fuzz_payload(rng: random.Random) -> str:
 
 
 def fuzz_shard(rng: random.Random) -> str:
-    images = [rng.randbytes(rng.choice((1, 9, 40, rng.randrange(7000)))) for _ in range(4)]
+    images = [rng.randbytes(rng.choice((1, 9, 40, rng.randrange(40_000)))) for _ in range(4)]
     records = b"".join(frame_record(encode_example({"image": image})) for image in images)
     compress = rng.choice((bytes, bytes, gzip.compress, zlib.compress))
     data = rng.choice((mutate(compress(records), rng), compress(mutate(records, rng))))
@@ -98,19 +109,81 @@ def fuzz_shard(rng: random.Random) -> str:
     return "shards read"
 
 
+def random_image(rng: random.Random) -> bytes:
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[274] = rng.randrange(10)
+    metadata: Any = rng.choice(({}, {"exif": exif}, {"xmp": b'tiff:Orientation="1"'}))
+    Image.new("RGB", (3, 2)).save(file, rng.choice(("JPEG", "PNG")), **metadata)
+    return file.getvalue()
+
+
+def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
+    keys, data = rng.choice((None, KEYS)), mutate(random_image(rng), rng)
+    if keys:  # Mutate before framing, so that the checksums hold and the parser is reached.
+        data = frame_record(mutate(encode_example({"image": data, "a": random_value(rng)}), rng))
+    path.write_bytes(data)
+    odd = (-(2**63), -1, 0, 1, 15, rng.randrange(len(data) + 2), 2**63 - 1)
+    extents = [(0, len(data)), (rng.choice(odd), rng.choice(odd))]
+    rng.shuffle(extents)
+    checksum = int.from_bytes(data[-4:], "little")
+    _, unread, _ = result = native.read_into(
+        np.empty(rng.choice((0, len(data) + rng.randrange(64), 3 * len(data))), np.uint8).data,
+        np.zeros((len(keys or [None]), 2, 2), np.int64),
+        (bytes(path), rng.choice((bytes(path), bytes(path) + b"\0", b"", bytes(path.parent)))),
+        np.array([(*extent, checksum) for extent in extents]),
+        keys,
+        (bytes(path.parent) + b"/",),
+        *(sys.maxsize, sys.maxsize),
+    )
+    for row in {0, 1} - set(unread):
+        values, (offset, length) = [column[row] for column in result[0]], extents[row]
+        if keys:
+            expected = protobuf_values(memoryview(data)[12:-4], keys)
+        else:
+            expected = [data[offset:][: len(data) if length < 0 else length]]
+        assert comparable(values) == comparable(expected), data
+    return f"batches of spans with {len(unread)} of 2 unread"
+
+
+def fuzz(folder: str, seed: int, seconds: float) -> None:
+    spec: Any = importlib.util.spec_from_file_location("_read", f"{folder}/_read.so")
+    native = importlib.util.module_from_spec(spec)
+    vars(spans).update(read_into=native.read_into, HAS_EXTENSION=True)
+    rng, path = random.Random(seed), Path(folder).resolve() / "file"
+    outcomes: Counter[str] = Counter()
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        outcomes.update(fuzz_payload(rng, native) for _ in range(PAYLOADS_PER_SHARD))
+        outcomes.update(fuzz_spans(rng, native, path) for _ in range(PAYLOADS_PER_SHARD))
+        outcomes[fuzz_shard(rng)] += 1
+    for outcome, count in sorted(outcomes.items()):
+        print(f"{count:>10,} {outcome}")
+
+
+def build(folder: str) -> None:
+    flags = ["-shared", "-fPIC", "-g", "-O2", "-fno-sanitize-recover=all"]
+    flags += ["-fsanitize=address,undefined"]
+    flags += ["-I", sysconfig.get_path("include"), "-o", f"{folder}/_read.so"]
+    files = [*NATIVE.glob("read/*.c"), NATIVE / "headers/jpeg.c", NATIVE / "headers/png.c"]
+    subprocess.run(["gcc", *flags, *files], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--built-in", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    rng = random.Random(options.seed)
-    outcomes: Counter[str] = Counter()
-    deadline = time.monotonic() + options.seconds
-    while time.monotonic() < deadline:
-        outcomes.update(fuzz_payload(rng) for _ in range(PAYLOADS_PER_SHARD))
-        outcomes[fuzz_shard(rng)] += 1
-    for outcome, count in sorted(outcomes.items()):
-        print(f"{count:>10,} {outcome}")
+    if options.built_in:
+        fuzz(options.built_in, options.seed, options.seconds)
+        return
+    # The sanitizer's library has to be loaded first, so the fuzzing runs in a second process.
+    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+    with tempfile.TemporaryDirectory() as folder:
+        build(folder)
+        command = [sys.executable, *sys.argv, "--built-in", folder]
+        sys.exit(subprocess.run(command, env=os.environ | settings).returncode)
 
 
 if __name__ == "__main__":

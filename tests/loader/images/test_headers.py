@@ -12,6 +12,9 @@ from PIL import Image
 
 from feedline_loader.images import prepare as module
 from feedline_loader.images._headers import prepare_passthrough
+from feedline_loader.limits import DataLimits
+from feedline_loader.storage.roots import Roots
+from feedline_loader.storage.spans import read_spans
 
 from .forms import FLAWED_METADATA, all_forms, passthrough_forms, png_chunk
 
@@ -96,3 +99,22 @@ def test_wrong_arguments_are_refused():
         prepare_passthrough((b"", b""), np.zeros((1, 2), np.int64), False, True, 1)
     with pytest.raises(TypeError):
         prepare_passthrough(("text",), np.zeros((1, 2), np.int64), False, True, 1)
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize("exif", [True, False])
+def test_a_size_found_while_reading_holds_for_any_options(tmp_path, channels, exif):
+    blobs = list(all_forms().values())
+    paths = [tmp_path / str(number) for number in range(len(blobs))]
+    for path, blob in zip(paths, blobs, strict=True):
+        path.write_bytes(blob)
+    rows = read_spans(list(map(bytes, paths)), Roots([tmp_path]), DataLimits(), capacity=1 << 24)
+    (sizes,) = rows.image_sizes
+    known = [blob for blob, size in zip(blobs, sizes, strict=True) if size.any()]
+    assert {passthrough_forms()["jpeg 420"], passthrough_forms()["png"]} <= set(known)
+    sizes, options = sizes[sizes.any(axis=1)], {"channels": channels, "exif": exif}
+    for max_pixels in (MAX_PIXELS, 1):
+        expected = module.prepare(known, max_pixels=max_pixels, **options)
+        found = module.prepare(known, max_pixels=max_pixels, known_sizes=sizes, **options)
+        assert (found.blobs, found.errors) == (expected.blobs, expected.errors)
+        assert found.sizes.tolist() == expected.sizes.tolist()
