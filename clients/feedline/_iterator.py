@@ -95,6 +95,7 @@ class Prefetcher:
                     yield batch.pop()
                     self.stats.seconds["trainer"] += time.perf_counter() - delivered_at
         except (FeedlineError, KeyboardInterrupt) as error:
+            current.has_failed = True
             is_interrupted = not isinstance(error, SampleError | BatchError)
             raise
         finally:

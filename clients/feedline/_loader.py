@@ -393,9 +393,8 @@ class Loader:
 
         The consistency check between ranks skips loaders with a sampler, so it cannot catch this.
         """
-        last = self._tracker.followed
-        was_look = last.delivered == 1 and not last.is_finished and not self._training.is_active
-        if was_look and find_epoch_sampler(self._batch_sampler) is not None and self.world_size > 1:
+        has_epoch_sampler = find_epoch_sampler(self._batch_sampler) is not None
+        if self._tracker.has_look_used_an_epoch and has_epoch_sampler and self.world_size > 1:
             warn(
                 "An iterator that gave one batch has used up an epoch of this rank's sampler. "
                 "Unless every rank did the same, their shards now overlap, even if the script "

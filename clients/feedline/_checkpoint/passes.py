@@ -52,6 +52,7 @@ class Pass:
     """How many of the delivered batches a trainer's callback has counted."""
     is_open: bool = False
     is_finished: bool = False
+    has_failed: bool = False
     has_set_start: bool = False
     """Whether this pass began at a set position, and not simply in the next unused epoch."""
     is_loop: bool = False
@@ -67,6 +68,10 @@ class Pass:
     @property
     def is_running(self) -> bool:
         return self.is_open and not self.is_finished
+
+    @property
+    def untrained(self) -> int:
+        return self.delivered - self.trained
 
     def cursor_after(self, steps: int) -> Cursor:
         oldest = self.steps - len(self.history) + 1
@@ -162,7 +167,7 @@ class PassTracker:
     def set_epoch(self, epoch: int) -> None:
         with lock:
             last_set = self.set_position
-            is_unused = not self.followed.is_finished or self.followed.delivered == 1
+            is_unused = not self._was_trained_to_end(self.followed)
             if self._start is None and last_set and last_set.cursor.epoch == epoch and is_unused:
                 # No training has used the position that was set in this epoch. Return to that
                 # position, because starting the epoch over would repeat samples.
@@ -252,9 +257,7 @@ class PassTracker:
                 self._resumed = new if start.used and not start.ended else self._resumed
             else:
                 new.outer = followed if followed.is_open else None
-                # Keep the position after a finished pass of one batch. That pass may have been a
-                # look at the only batch that was left in the epoch.
-                is_used_up = followed.is_finished and followed.delivered > 1
+                is_used_up = self._was_trained_to_end(followed)
                 self.set_position = None if is_used_up else self.set_position
             self._start, self._epoch_is_pinned = None, False
             self._open.add(new)
@@ -310,7 +313,7 @@ class PassTracker:
         with lock:
             current.is_open = False
             outer, current.outer = current.outer, None
-            if current is self.followed and outer and _was_look(current, outer):
+            if current is self.followed and outer and self._was_look_inside(current, outer):
                 if current.has_set_start:
                     self._set_start(outer, current.start)
                 self._follow(outer)
@@ -322,6 +325,9 @@ class PassTracker:
             elif current in self._open:
                 self._next_epoch = max(self._next_epoch, current.cursor.epoch + 1)
             self._open.discard(current)
+            if self._was_look_between_passes(current):
+                # A pass that began during the look was kept out of `training` only by the look.
+                self.training[-1:] = [each for each in self._open if each.outer is current][:1]
 
     def confirm_training(self) -> None:
         """A callback has counted a step, so the position that was set is used up."""
@@ -363,8 +369,34 @@ class PassTracker:
                 "MindSpore, add the LoaderState callback."
             )
 
+    # Recognising looks.
 
-def _was_look(inner: Pass, outer: Pass) -> bool:
-    """Whether a dropped pass was a look from inside `outer`, and not a loop after it."""
-    most = 1 if outer.is_finished or inner.has_set_start else outer.delivered
-    return outer.is_open and not inner.is_finished and inner.delivered <= most
+    @property
+    def has_look_used_an_epoch(self) -> bool:
+        """Whether the last pass was a look that no callback will undo."""
+        return self._is_look_at_one_batch(self.followed) and not self.training
+
+    @staticmethod
+    def _is_look_at_one_batch(current: Pass) -> bool:
+        return current.delivered == 1 and not current.is_finished
+
+    @staticmethod
+    def _was_trained_to_end(current: Pass) -> bool:
+        """A finished pass of one batch may have been a look at the epoch's last batch."""
+        return current.is_finished and current.delivered > 1
+
+    @staticmethod
+    def _was_look_inside(inner: Pass, outer: Pass) -> bool:
+        """Whether a dropped pass was a look from inside `outer`, and not a loop after it."""
+        most = 1 if outer.is_finished or inner.has_set_start else outer.delivered
+        return outer.is_open and not inner.is_finished and inner.delivered <= most
+
+    def _was_look_between_passes(self, current: Pass) -> bool:
+        """Whether a dropped pass was taken for the trainer's only because the last one had closed.
+
+        A pipeline that read its last pass to the end does not leave the next one after one batch.
+        """
+        if not (self.has_one_reader and self.training[1:] and self.training[-1] is current):
+            return False
+        is_look = self._is_look_at_one_batch(current) and not current.has_failed
+        return is_look and self._was_trained_to_end(self.training[-2])

@@ -33,7 +33,7 @@ class TrainingProgress:
         """The loader's step count after the last batch that was trained on."""
         with lock:
             current = self._tracker.training[0]
-            return current.steps - current.delivered + current.trained
+            return current.steps - current.untrained
 
     @property
     def cursor(self) -> Cursor:
@@ -76,7 +76,7 @@ class TrainingProgress:
             passes = self._tracker.training
             while passes:
                 current = passes[0]
-                counted = min(steps, current.delivered - current.trained)
+                counted = min(steps, current.untrained)
                 current.trained += counted
                 steps -= counted
                 if not steps or len(passes) == 1:

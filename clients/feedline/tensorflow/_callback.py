@@ -126,6 +126,7 @@ class LoaderState(keras.callbacks.Callback):  # type: ignore[misc]
             self._iterator = iterator
             training.begin_iterator()
         batches = _to_int(model.steps_per_execution) * self._loader.batches_per_step
+        training.begin_call()
         try:
             logs = _Logs(function(iterator))
         except StopIteration:

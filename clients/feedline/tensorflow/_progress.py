@@ -13,10 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline._checkpoint.cursor import Cursor
-from feedline._checkpoint.passes import PassTracker, lock
+from feedline._checkpoint.passes import Pass, PassTracker, lock
 from feedline._checkpoint.training import TrainingProgress
 
 _NEXT_PASS_SECONDS = 2.0
+"""How long a prefetch thread may take from the end of one pass to the start of the next."""
 
 
 class KerasProgress(TrainingProgress):
@@ -27,6 +28,7 @@ class KerasProgress(TrainingProgress):
         self._next_start = Cursor.start_of(0)
         """Where the trainer's next iterator is to start."""
         self._passes_at_last_step = self._unconfirmed_steps = 0
+        self._newest_before_call: Pass | None = None
 
     @property
     def has_fit_failed(self) -> bool:
@@ -57,7 +59,7 @@ class KerasProgress(TrainingProgress):
         with lock:
             self.epoch = epoch
             current, *later = self._tracker.training
-            has_batches_left = current.is_finished and current.trained < current.delivered
+            has_batches_left = current.is_finished and current.untrained
             if self._tracker.has_one_reader or current.is_running or has_batches_left:
                 return
             is_read_ahead = any(each.is_finished for each in later[: self._passes_at_last_step])
@@ -72,31 +74,35 @@ class KerasProgress(TrainingProgress):
             super().count(steps)
             self._passes_at_last_step = len(self._tracker.training) - 1
 
+    def begin_call(self) -> None:
+        """Call this just before the train function, and `count_up_to` just after it."""
+        self._newest_before_call = self._tracker.training[-1]
+
     def count_up_to(self, steps: int) -> None:
         """Record a call that trained on `steps` batches, or on fewer if its iterator ran out."""
-        self._wait_for_next_pass(self._unconfirmed_steps + steps)
-        with lock:
-            self.count(self._unconfirmed_steps + 1)
-            passes, rest = self._tracker.training, steps - 1
-            # If the newest pass is open, assume that the pipeline repeats, and count every step.
-            # Otherwise the passes after the first may be looks. Their steps stay unconfirmed until
-            # another call on the same iterator shows that the trainer did read them.
-            available = rest if passes[-1].is_open else passes[0].delivered - passes[0].trained
-            self.count(min(rest, available))
-            self._unconfirmed_steps = max(0, rest - available)
-
-    def _wait_for_next_pass(self, steps: int) -> None:
-        """A repeating pipeline has no open pass while its prefetch thread is between two passes.
-
-        Wait for the next pass if counting `steps` depends on whether the pipeline repeats.
-        """
-        deadline = time.monotonic() + _NEXT_PASS_SECONDS
-        while time.monotonic() < deadline:
-            with lock:
-                first, *later = self._tracker.training
-                if not later or later[-1].is_open or steps <= first.delivered - first.trained:
-                    return
+        self.count(self._unconfirmed_steps + 1)
+        rest, deadline = steps - 1, time.monotonic() + _NEXT_PASS_SECONDS
+        while (certain := self._certain_steps(rest)) is None and time.monotonic() < deadline:
             time.sleep(0.005)
+        # Steps in passes that may be looks stay unconfirmed, until another call on the same
+        # iterator shows that the trainer did read them.
+        counted = self._tracker.training[0].untrained if certain is None else certain
+        self.count(counted)
+        self._unconfirmed_steps = rest - counted
+
+    def _certain_steps(self, steps: int) -> int | None:
+        """How many of a call's `steps` were trained, or None if that is not known yet.
+
+        Passes after the current one are the trainer's if its pipeline repeats, and else looks. A
+        repeating pipeline has an open pass, except while its prefetch thread is between two passes.
+        """
+        with lock:
+            current, *later = self._tracker.training
+            if not later or steps <= current.untrained:
+                return min(steps, current.untrained)
+            # No callback runs during a call, so a pass that began in the call is not a look.
+            is_repeating = later[-1].is_open or later[-1] is not self._newest_before_call
+            return steps if is_repeating else None
 
     def stop(self) -> None:
         self.step_logs = None

@@ -6,15 +6,18 @@ With TF_USE_LEGACY_KERAS=1 it checks tf_keras.
 import contextlib
 import copy
 import pickle
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from feedline import FeedlineWarning, Loader, RecipeError, StateError
-from feedline.tensorflow import LoaderState, dataset
+from feedline.tensorflow import LoaderState, _progress, dataset
 from feedline.tensorflow._callback import _close_iterator
 from support.batches import labels_only
+from support.servers import eventually
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
@@ -335,6 +338,81 @@ def test_the_state_accounts_for_steps_per_execution(recipe, server, stream, pipe
     # Keras 3 completes an execution that goes past steps_per_epoch.
     assert seen == stream[: 48 if steps and not IS_TF_KERAS else 32]
     assert [state for state, _ in counts] == [rows for _, rows in counts]
+
+
+def fit_and_compare_states(model, data, pipeline, then=lambda: None, **options):
+    """Check the state after each call of the train function, and then call `then`."""
+    counts = []
+
+    def note(hook):
+        if hook == "batch_end":
+            counts.append((rows_done(data), len(model.trained_on())))
+            then()
+
+    seen = fit(model, pipeline, callbacks=[LoaderState(data), Hooks(note)], **options)
+    assert [state for state, _ in counts] == [rows for _, rows in counts]
+    return seen
+
+
+def wait_for_newest_pass_to_close(data):
+    eventually(lambda: not data.loader._tracker.training[-1].is_open)
+
+
+def test_steps_are_counted_while_the_prefetch_thread_is_between_passes(recipe, server, stream):
+    def pause():
+        time.sleep(0.3)
+        yield from ()
+
+    def wait_for_second_pass():
+        eventually(lambda: data.loader.steps >= 8)
+        wait_for_newest_pass_to_close(data)
+
+    data, model = dataset(recipe, server, output="label"), Recorder(steps_per_execution=3)
+    gap = tf.data.Dataset.from_generator(pause, output_signature=data.element_spec)
+    pipeline = data.concatenate(gap).repeat().prefetch(100)
+    seen = fit_and_compare_states(model, data, pipeline, wait_for_second_pass, steps_per_epoch=6)
+    assert seen == stream[:24]
+
+
+@pytest.mark.parametrize(("per_call", "repeats"), [(1, False), (3, False), (3, True)])
+def test_counting_does_not_wait_for_a_pass_that_cannot_begin(
+    recipe, server, stream, monkeypatch, per_call, repeats
+):
+    def sleep(seconds):
+        pytest.fail("Waited for the next pass.")
+
+    def hold_back(ids):
+        tf.numpy_function(lambda: wait_for_newest_pass_to_close(data), [], [])
+        return ids
+
+    monkeypatch.setattr(_progress, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+    data, model = dataset(recipe, server, output="label"), Recorder(steps_per_execution=per_call)
+    pipeline = data.prefetch(8).map(hold_back).repeat(3 if repeats else 1)
+    assert fit_and_compare_states(model, data, pipeline, epochs=1 if repeats else 3) == stream[:48]
+
+
+def test_a_look_between_two_passes_of_a_repeating_pipeline_is_not_counted(recipe, server, stream):
+    def look():
+        wait_for_newest_pass_to_close(data)
+        next(iter(data))
+
+    data = dataset(recipe, server, output="label")
+    pipeline = data.prefetch(8).repeat()
+    seen = fit_and_compare_states(Recorder(), data, pipeline, look, steps_per_epoch=12)
+    assert seen == stream[:48]
+
+
+def test_a_pass_that_begins_during_such_a_look_is_counted(recipe, server, stream):
+    data = dataset(recipe, server, output="label")
+    data.loader._start_training(0, None)
+    data.loader._training.begin_iterator()
+    seen, look, trainer = list(data), iter(data), iter(data)
+    next(look)
+    seen.append(next(trainer))
+    del look
+    seen.append(next(trainer))
+    data.loader._training.count(6)
+    assert (ids_in(seen), rows_done(data)) == (stream[:16] + stream[32:40], 40)
 
 
 def test_with_an_input_context_each_replica_takes_a_batch(recipe, server, stream):
