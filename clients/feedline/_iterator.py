@@ -56,7 +56,6 @@ class Prefetcher:
     """The number of steps to request ahead. None uses the number that the servers ask for."""
 
     def __post_init__(self) -> None:
-        self._pid = os.getpid()
         # The steps that the last pass prefetched beyond its end, and the cursor they start at.
         self._saved_window: tuple[Cursor, _Window] | None = None
         self._thread = TransformThread() if self.collate.is_slow else None
@@ -73,8 +72,7 @@ class Prefetcher:
         try:
             if self.schedule.remaining_steps(current.start) == 0:
                 return
-            window = self._swap_saved_window(None, wanted=current.start)
-            window = window or self._window(current.start)
+            window = self._take_saved_window(current.start) or self._window(current.start)
             while True:
                 if check:
                     check.poll(current, is_followed=current is tracker.followed)
@@ -89,7 +87,7 @@ class Prefetcher:
                 # Save the window for the next pass before yielding the last batch, because a
                 # trainer that knows the length never calls next() again.
                 if current.is_finished and self.schedule.knows_next_pass:
-                    self._swap_saved_window((Cursor.start_of(cursor.epoch + 1), window))
+                    self._save_window((Cursor.start_of(cursor.epoch + 1), window))
                 if batch[0] is not SKIPPED:
                     delivered_at = time.perf_counter()
                     yield batch.pop()
@@ -111,25 +109,30 @@ class Prefetcher:
         if self.schedule.remaining_steps(start) == 0:
             start = Cursor.start_of(start.epoch + 1)
         for step in self.schedule.peek_steps(start):
-            batch = self.collate(step, self.pool.wait(self.pool.fetch(step.rows)))
+            batch = self.collate(step, self.pool.wait_or_cancel(self.pool.fetch(step.rows)))
             if batch is not SKIPPED:
                 return batch
         raise SampleError("There is no batch to look at: every sample of the epoch is bad.")
 
     def close(self) -> None:
-        self._swap_saved_window(None)
+        self._save_window(None)
         if self._thread:
             self._stop_thread()
 
-    def _swap_saved_window(
-        self, new: tuple[Cursor, _Window] | None, wanted: Cursor | None = None
-    ) -> _Window | None:
-        """Replace the saved window. Return the old one if it starts at `wanted`, else close it."""
+    def _save_window(self, new: tuple[Cursor, _Window] | None) -> None:
         with lock:
             old, self._saved_window = self._saved_window, new
-        if old and old[0] != wanted:
+        if old:
             old[1].close()
-        return old[1] if old and old[0] == wanted else None
+
+    def _take_saved_window(self, start: Cursor) -> _Window | None:
+        """The saved window if it begins at `start`. Any other saved window is closed."""
+        with lock:
+            if (saved := self._saved_window) and saved[0] == start:
+                self._saved_window = None
+                return saved[1]
+        self._save_window(None)
+        return None
 
     def _window(self, start: Cursor) -> _Window:
         """Yields steps in order, requesting ahead. Closing the generator cancels the requests."""
@@ -154,7 +157,7 @@ class Prefetcher:
                 raise failure
         finally:
             while pending:
-                self._cancel(pending.pop())
+                self.pool.cancel(pending.pop().reply)
 
     def _steps_across_passes(self, start: Cursor) -> Iterator[Step]:
         yield from self.schedule.steps(start)
@@ -168,19 +171,10 @@ class Prefetcher:
             self._thread.submit(pending, self.collate)
         return pending
 
-    def _cancel(self, pending: _PendingStep) -> None:
-        if os.getpid() == self._pid:
-            pending.reply.cancel()
-
     def _wait_for_batch(self, pending: _PendingStep) -> Any:
         step, started_at = pending.step, time.perf_counter()
-        try:
-            reply = self.pool.wait(pending.reply)
-        except BaseException:
-            # This step has left the window, so closing the window would not cancel it. Cancel it
-            # here, or it would delay the next pass's steps.
-            self._cancel(pending)
-            raise
+        # This step has left the window, so closing the window would not cancel it.
+        reply = self.pool.wait_or_cancel(pending.reply)
         arrived_at = time.perf_counter()
         for message in reply.warnings:
             warn(message)

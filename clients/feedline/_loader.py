@@ -47,6 +47,16 @@ from feedline_protocol.recipe import Recipe
 
 Self = TypeVar("Self", bound="Loader")
 
+_PROCESS_STATE = (
+    "_rlock",
+    "_pool",
+    "_close_pool",
+    "_prefetcher",
+    "_retired",
+    "_consistency",
+    "_training",
+)
+
 
 class Loader:
     """Iterates over a recipe's batches as NumPy arrays. Each `for` loop (a pass) is a new epoch.
@@ -130,6 +140,7 @@ class Loader:
         self._cached_info: DatasetInfo | None = None
         self._info_is_current = False
         self._cached_order: Order | None = None
+        self._cached_identity: RunIdentity | None = None
         self._reset_process_state()
         register_recipe(recipe)
 
@@ -270,7 +281,7 @@ class Loader:
             raise IndexError(f"There is no sample {index}: the loader has {count}, counted from 0.")
         position = np.array([range(count)[index]])
         rows = make_rows(self.epoch, position, selection.in_order(position))
-        reply = pool.wait(pool.fetch(rows))
+        reply = pool.wait_or_cancel(pool.fetch(rows))
         # The sample belongs to no epoch, so it does not count against the error budget.
         for bad in reply.bad:
             self._stats.counts["bad_samples"] += 1
@@ -327,9 +338,7 @@ class Loader:
     # State that belongs to one process. A forked or copied loader builds its own.
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_rlock", "_pool", "_close_pool", "_prefetcher", "_retired", "_consistency")
-        state = {name: value for name, value in vars(self).items() if name not in local}
-        return state | {"_training": None}
+        return {name: value for name, value in vars(self).items() if name not in _PROCESS_STATE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -371,12 +380,14 @@ class Loader:
     # Parts that are built at first use.
 
     def _run_pass(self, created_at: int) -> Iterator[Any]:
-        if workers := dataloader_workers():
-            job = find_ranks(None, None, self._framework_ranks())
-            is_sharded = self.world_size % workers == 0 and self.world_size != job.world_size
-            is_sharded |= self._batch_sampler is not None
-            has_own_epoch = self._tracker.set_position is not None
-            check_use_in_worker(workers, self._is_made_in_worker and is_sharded, has_own_epoch)
+        if dataloader_workers():
+            check_use_in_worker(
+                self.world_size,
+                self._framework_ranks(),
+                is_made_in_worker=self._is_made_in_worker,
+                has_sampler=self._batch_sampler is not None,
+                has_own_epoch=self._tracker.set_position is not None,
+            )
         self._warn_if_look_moved_sampler()
         prefetcher = self._start()
         with self._lock():
@@ -461,8 +472,11 @@ class Loader:
         return self._cached_order
 
     def _identity(self) -> RunIdentity:
-        has_sampler = self._batch_sampler is not None
-        return RunIdentity.from_recipe(self._original_recipe, self._dataset_info(), has_sampler)
+        if self._cached_identity is None:
+            self._cached_identity = RunIdentity.from_recipe(
+                self._original_recipe, self._dataset_info(), self._batch_sampler is not None
+            )
+        return self._cached_identity
 
     def _uses_recipe_batch_size(self) -> bool:
         return isinstance(self._batch_sampler, BatchedSampler | None)

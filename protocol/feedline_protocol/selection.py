@@ -88,18 +88,16 @@ def select(recipe: Recipe, source_count: int, part_counts: Sequence[int] = ()) -
 
 def _subset(selection: Selection, sampling: Sampling, source_count: int) -> Selection:
     weights = sampling.weights if isinstance(sampling.weights, tuple) else ()
-    if sampling.ids is None and sampling.fraction is None:
-        if weights and len(weights) != source_count:
-            sampling.refuse("weights", f"must hold a number for each of the {source_count} samples")
-        if all(weights):
-            return selection
+    is_whole = sampling.ids is None and sampling.fraction is None
+    if is_whole and len(weights) in (0, source_count) and all(weights):
+        return selection
     ids = selection.all_ids()
     if sampling.ids is not None:
         if max(sampling.ids) >= source_count:
             sampling.refuse("ids", f"must each be below {source_count}, the source's size")
         ids = np.intersect1d(ids, sampling.ids)
     if weights:
-        if len(weights) <= ids.max(initial=0):
+        if len(weights) <= ids.max(initial=0) or (is_whole and len(weights) != source_count):
             sampling.refuse("weights", f"must hold a number for each of the {source_count} samples")
         ids = ids[np.array(weights)[ids] > 0]
     if sampling.fraction is not None and len(ids):

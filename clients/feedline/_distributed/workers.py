@@ -2,6 +2,7 @@
 
 import sys
 
+from feedline._distributed.ranks import Ranks, find_ranks
 from feedline._warnings import warn
 from feedline_protocol.errors import RecipeError
 
@@ -13,7 +14,18 @@ def dataloader_workers() -> int:
     return worker.num_workers if worker else 0
 
 
-def check_use_in_worker(workers: int, is_sharded_by_worker: bool, has_own_epoch: bool) -> None:
+def check_use_in_worker(
+    world_size: int,
+    framework_ranks: Ranks | None,
+    *,
+    is_made_in_worker: bool,
+    has_sampler: bool,
+    has_own_epoch: bool,
+) -> None:
+    """Refuse a loader that would give each worker the same samples. Warn if epochs may repeat."""
+    workers, job = dataloader_workers(), find_ranks(None, None, framework_ranks)
+    counts_workers = world_size % workers == 0 and world_size != job.world_size
+    is_sharded_by_worker = is_made_in_worker and (counts_workers or has_sampler)
     remedy = "Iterate over the loader directly, or pass num_workers=0: it is already parallel."
     if workers > 1 and not is_sharded_by_worker:
         raise RecipeError(

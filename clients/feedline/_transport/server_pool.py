@@ -178,13 +178,26 @@ class ServerPool:
         return max(2, sum(opened.window for opened in replies if opened))
 
     def fetch(self, rows: Ids) -> Future[ReceivedBatch]:
-        """Request a batch. Cancelling the future withdraws the request."""
+        """Request a batch."""
         request = BatchRequest(encode_rows(rows), Future())
         self._submitted.append(request)
         self._wakeup.wake()
         if self._fatal_error is not None:
             resolve_future(request.future, self._fatal_error)
         return request.future
+
+    def cancel(self, future: Future[ReceivedBatch]) -> None:
+        """Withdraw a request. Does nothing in a forked child, since the request is the parent's."""
+        if os.getpid() == self._pid:
+            future.cancel()
+
+    def wait_or_cancel(self, future: Future[ReceivedBatch]) -> ReceivedBatch:
+        """Wait for a batch. If that fails, withdraw the request, or it would delay later ones."""
+        try:
+            return self.wait(future)
+        except BaseException:
+            self.cancel(future)
+            raise
 
     def wait(self, future: Future[Result]) -> Result:
         """Return the future's result, or raise once no server has answered for the timeout.

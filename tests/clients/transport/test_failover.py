@@ -11,7 +11,7 @@ import pytest
 
 from feedline import FeedlineWarning, Loader, ServerUnavailableError, StateError, presets
 from feedline._transport import session
-from feedline._transport.server_pool import LOST_AFTER_SECONDS
+from feedline._transport.server_pool import LOST_AFTER_SECONDS, ServerPool
 from feedline_protocol import messages
 from support.batches import fingerprints
 from support.relay import Relay
@@ -160,6 +160,23 @@ def test_cancelled_batches_that_fill_the_servers_limit_are_waited_out(photos):
         loader = Loader(recipe, own.address, repeat=None)
         for _ in range(5):
             assert sorted(next(iter(loader)).ids) == list(range(24))
+
+
+@pytest.mark.parametrize("read", [Loader.peek, lambda loader: loader.sample(0)])
+def test_a_single_read_that_is_interrupted_withdraws_its_request(recipe, victim, monkeypatch, read):
+    requests = []
+
+    def interrupt(pool, future):
+        requests.append(future)
+        raise KeyboardInterrupt
+
+    with Loader(recipe, victim.address) as loader:
+        len(loader)
+        victim.process.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(ServerPool, "wait", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            read(loader)
+        assert [each.cancelled() for each in requests] == [True]
 
 
 def test_servers_with_other_engines_cause_a_warning(recipe, server, graph_server):
