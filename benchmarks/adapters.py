@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from harness import scratch_folder
+
 from feedline import FeedlineError, presets
 
 TARGET = 0.9
@@ -119,6 +121,7 @@ def main() -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        with scratch_folder():
+            sys.exit(main())
     except FeedlineError as error:
         sys.exit(str(error))

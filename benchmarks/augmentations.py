@@ -6,14 +6,13 @@ target. Both sides make float32 batches on the same cores, and neither caches de
 
 import argparse
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from harness import scratch_folder
 from speed import report
 
 from feedline import FeedlineError, presets
@@ -87,8 +86,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
     flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        workload = workload_for(presets.imagenet_train(flags.photos, batch_size=1), Path(folder))
+    with scratch_folder() as scratch:
+        workload = workload_for(presets.imagenet_train(flags.photos, batch_size=1), scratch)
         passed = [
             meets_target(name, flags.photos, workload, flags.rounds, flags.seconds)
             for name in RECIPES

@@ -1,9 +1,12 @@
-"""Code that several benchmarks share: a server process, a small data set, and batch digests."""
+"""Code that several benchmarks share: a server, a scratch folder, small data, and digests."""
 
 import hashlib
+import os
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +14,23 @@ from PIL import Image
 
 from feedline import Batch
 
+SERVE = "import runpy; runpy.run_module('feedline_server', run_name='__main__')"
+
 
 class Server:
-    """A `feedline serve` process. It keeps its address across restarts."""
+    """A `feedline serve` process. It keeps its address across restarts.
 
-    def __init__(self, root: Path, address: str, *flags: str, prefix: Sequence[str] = ()) -> None:
+    `prefix` goes before the command, and `prelude` is Python code that the process runs first.
+    """
+
+    def __init__(
+        self, root: Path, address: str, *flags: str, prefix: Sequence[str] = (), prelude: str = ""
+    ) -> None:
         self.address = address
-        self._command = [*prefix, sys.executable, "-m", "feedline_server", "serve", *flags]
+        program = ["-c", f"{prelude}\n{SERVE}"] if prelude else ["-m", "feedline_server"]
+        self._command = [*prefix, sys.executable, *program, "serve"]
         self._command += ["--root", str(root), "--device", "cpu", "--threads", "1"]
-        self._command += ["--cache-dir", str(root / "cache")]
+        self._command += ["--cache-dir", str(root / "cache"), *flags]
         self._log = root / "servers.log"
         self.start()
 
@@ -37,6 +48,21 @@ class Server:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Servers that start from now on keep their cache there."""
+    with tempfile.TemporaryDirectory(prefix="feedline-bench-") as folder:
+        os.environ["FEEDLINE_CACHE_DIR"] = f"{folder}/cache"
+        yield Path(folder)
+
+
+def build_shim(name: str, folder: Path) -> Path:
+    """Compile a C file of this folder into a library for LD_PRELOAD."""
+    library, source = folder / f"{name}.so", Path(__file__).with_name(f"{name}.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library
 
 
 def write_photos(folder: Path, count: int) -> Path:

@@ -1,32 +1,33 @@
-"""`imagenet_train` through a server against plain DALI, from class folders and from TFRecord.
+"""`imagenet_train` through a server against the loaders that `feedline bench` does not include.
 
-Usage: python benchmarks/speed.py PHOTOS. The exit status is 1 if a ratio is under the target.
-With --spdl it runs against SPDL instead, which needs `pip install spdl` and FFmpeg.
+Usage: python benchmarks/speed.py PHOTOS [spdl] [turboloader]. The exit status is 1 if Feedline is
+behind. Install each with pip; SPDL also needs FFmpeg's libraries.
 """
 
 import argparse
 import importlib.util
+import itertools
 import random
 import sys
-import tempfile
+import tarfile
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+from harness import scratch_folder
+from photo_sets import find_jpegs, write_copies
+
 from feedline import FeedlineError, presets
-from feedline_loader.sources.tfrecord.example import encode_example
-from feedline_loader.sources.tfrecord.framing import frame_record
-from feedline_server.cli.bench.baselines import find_baseline
+from feedline_loader.cores import available_cores
 from feedline_server.cli.bench.feedline_client import ServerSettings
 from feedline_server.cli.bench.report import print_results
 from feedline_server.cli.bench.results import Result, Setting
 from feedline_server.cli.bench.rounds import RoundLength, TimedLoader
 from feedline_server.cli.bench.sweep import compare
-from feedline_server.cli.bench.workload import ImageFiles, Workload, workload_for
+from feedline_server.cli.bench.workload import Workload
 
-TARGETS = {"dali": 1.5, "spdl": 1.0}
 BATCH_SIZE = 64
-SHARDS = 4
+COUNT = 1000
 
 
 class Spdl(TimedLoader):
@@ -88,41 +89,68 @@ class Spdl(TimedLoader):
             yield from random.sample(paths, len(paths))
 
 
-def write_shards(photos: str, folder: Path) -> Path:
-    files = workload_for(presets.imagenet_train(photos, batch_size=BATCH_SIZE), folder).data
-    if not isinstance(files, ImageFiles):
-        sys.exit("PHOTOS must be class folders or a list file.")
-    samples = list(zip(files.paths, files.labels, strict=True))
-    (shards := folder / "shards").mkdir()
-    for number in range(SHARDS):
-        with open(shards / f"train-{number:05}-of-{SHARDS:05}", "wb") as shard:
-            for path, label in samples[number::SHARDS]:
-                features = {"image/encoded": Path(path).read_bytes(), "image/class/label": [label]}
-                shard.write(frame_record(encode_example(features)))
-    return shards
+class TurboLoader(TimedLoader):
+    """Its fused C++ path, which reads a tar file and decodes only the crop.
+
+    It antialiases only when asked to, and it may decode a large crop at a reduced size.
+    """
+
+    prefetched = 4
+
+    def __init__(self, workload: Workload, antialias: bool) -> None:
+        import turboloader
+
+        # It has no setting for the size of its thread pool.
+        self.threads = available_cores()
+        self.engine = "cpu, antialiased" if antialias else "cpu, not antialiased"
+        archive = workload.scratch / "photos.tar"
+        if not archive.exists():
+            with tarfile.open(archive, "w", format=tarfile.USTAR_FORMAT) as tar:
+                # It does not prefetch across epochs, so make the epochs long.
+                for number, path in enumerate(4 * workload.require_files("TurboLoader").paths):
+                    tar.add(path, f"{number:06}.jpg")
+        self._loader = turboloader.DataLoader(
+            str(archive),
+            batch_size=workload.batch_size,
+            image_size=workload.size,
+            output_format="pytorch",
+            transform=turboloader.ImageNetNormalize(),
+            shuffle=True,
+            drop_last=True,
+            train_aug=True,
+            antialias=antialias,
+            prefetch_batches=self.prefetched,
+        )
+        self._batches = self._epochs()
+
+    def next_batch(self) -> Any:
+        return next(self._batches)[0]
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def _epochs(self) -> Iterator[Any]:
+        for epoch in itertools.count():
+            self._loader.set_epoch(epoch)
+            yield from self._loader
 
 
-def meets_target(
-    title: str, source: str | Path, baseline: str, rounds: int, seconds: float
-) -> bool:
-    results = compare(
-        presets.imagenet_train(source, batch_size=BATCH_SIZE),
-        {baseline: Spdl if baseline == "spdl" else find_baseline(baseline)},
-        [Setting(BATCH_SIZE)],
-        ServerSettings(options={"device": "cpu"}),
-        rounds,
-        RoundLength(seconds),
-    )
-    return report(title, results, rounds, TARGETS[baseline])
+# For each package, the ways in which it is timed.
+PEERS = {
+    "spdl": {"spdl": Spdl},
+    "turboloader": {
+        "turboloader": partial(TurboLoader, antialias=False),
+        "turboloader-aa": partial(TurboLoader, antialias=True),
+    },
+}
 
 
 def report(title: str, results: list[Result], rounds: int, target: float) -> bool:
-    """Print Feedline's result and a baseline's, and return whether the ratio meets the target."""
-    ours, baseline = results
+    """Print Feedline's result and the others', and return whether every ratio meets the target."""
+    ours, *others = results
     print(f"{title}: {ours.samples:,} photos, {ours.threads} threads, {rounds} rounds")
     print_results(results)
-    assert baseline.feedline_ratio is not None
-    passed = baseline.feedline_ratio.median >= target
+    passed = all(other.feedline_ratio.median >= target for other in others)
     print(f"{'PASS' if passed else 'FAIL'}: the target is {target}x\n", flush=True)
     return passed
 
@@ -130,22 +158,28 @@ def report(title: str, results: list[Result], rounds: int, target: float) -> boo
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("peers", nargs="*", help=f"any of {', '.join(PEERS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    parser.add_argument("--spdl", action="store_true", help="compare with SPDL instead of DALI")
-    flags = parser.parse_args()
-    if flags.spdl and importlib.util.find_spec("spdl") is None:
-        parser.error("SPDL is not installed. Run: pip install spdl")
-    baseline = "spdl" if flags.spdl else "dali"
-    with tempfile.TemporaryDirectory() as folder:
-        sources = {"Folders": flags.photos}
-        if not flags.spdl:
-            sources["TFRecord"] = write_shards(flags.photos, Path(folder))
-        passed = [
-            meets_target(title, source, baseline, flags.rounds, flags.seconds)
-            for title, source in sources.items()
-        ]
-    return 0 if all(passed) else 1
+    flags = parser.parse_intermixed_args()
+    peers = {}
+    for package in flags.peers or PEERS:
+        if package not in PEERS:
+            parser.error(f"the peers are {', '.join(PEERS)}, but not {package}")
+        if importlib.util.find_spec(package) is None:
+            parser.error(f"{package} is not installed. Run: pip install {package}")
+        peers |= PEERS[package]
+    with scratch_folder() as scratch:
+        photos = write_copies(find_jpegs(flags.photos), scratch / "photos", COUNT)
+        results = compare(
+            presets.imagenet_train(photos, batch_size=BATCH_SIZE),
+            peers,
+            [Setting(BATCH_SIZE)],
+            ServerSettings(options={"device": "cpu"}),
+            flags.rounds,
+            RoundLength(flags.seconds),
+        )
+    return 0 if report("imagenet_train", results, flags.rounds, 1.0) else 1
 
 
 if __name__ == "__main__":

@@ -1,47 +1,62 @@
 """The speed targets, each as a ratio from alternating rounds.
 
-Usage: python benchmarks/targets.py PHOTOS [CASE...]. PHOTOS are class folders.
+Usage: python benchmarks/targets.py PHOTOS [CASE...]. PHOTOS is a folder with JPEGs at any depth.
 The exit status is 1 if a target is missed.
 """
 
 import argparse
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from functools import partial
+import warnings
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from epochs import run_epochs
+from gil_clock import GilClock
+from harness import Server, build_shim, scratch_folder
+from photo_sets import find_jpegs, write_copies, write_mosaics, write_shards, write_small
 from PIL import Image
-from speed import write_shards
 
 from feedline import Loader, presets
+from feedline_loader.cores import available_cores
 from feedline_server.cli.bench.baselines import find_baseline
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Quartiles
 from feedline_server.cli.bench.rounds import RoundLength, RoundRunner
 from feedline_server.cli.bench.workload import workload_for
 
-# A real server whose engine does no work.
+COUNT = 1000
+FIRST_EPOCH_COUNT = 2000
+CPU_SERVER = ServerSettings(options={"device": "cpu"})
+
+# Makes a real server's engine do no work.
 NO_ENGINE = """
-import runpy
 from feedline_loader.engines.cpu.engine import TunedEngine
+assert TunedEngine.new_runner
 TunedEngine.new_runner = lambda self: lambda job, outputs: {}
-runpy.run_module("feedline_server", run_name="__main__")
 """
 
 
-class WithCacheStats(FeedlineLoader):
-    """Also reports the cache's hit rate and the client's CPU time, without the warm-up round."""
+class AfterFirstEpoch(FeedlineLoader):
+    """Reads one epoch at the start. Also reports the cache's hit rate and the client's CPU time."""
 
     _first = None
+
+    def __init__(self, recipe, server):
+        super().__init__(recipe, server)
+        for _ in range(0, self._loaders[0].num_samples, recipe.batch_size or 1):
+            self.next_batch()
 
     def details(self):
         cache, samples = self._status()["cache"], self._loaders[0].stats()["samples"]
         now = (cache["hits"], cache["misses"], time.process_time(), samples)
+        # The first call follows the warm-up round, which does not count.
         self._first = self._first or now
         hits, misses, cpu, samples = (a - b for a, b in zip(now, self._first, strict=True))
         return super().details() | {
@@ -51,13 +66,26 @@ class WithCacheStats(FeedlineLoader):
         }
 
 
+class SingleSamples(AfterFirstEpoch):
+    """The PyTorch adapter, on a recipe with `batch_size=None`."""
+
+    def __init__(self, recipe):
+        import feedline.torch
+
+        self.loader_class = feedline.torch.Loader
+        super().__init__(recipe, CPU_SERVER)
+
+    def next_batch(self):
+        return [super().next_batch()]
+
+
 class SeveralJobs(FeedlineLoader):
     """Several independent jobs with the same recipe and seed, alternately NumPy and PyTorch."""
 
     def __init__(self, recipe, count):
         import feedline.torch
 
-        super().__init__(recipe, ServerSettings(options={"device": "cpu"}))
+        super().__init__(recipe, CPU_SERVER)
         first = self._loaders[0]
         kinds = [(Loader, feedline.torch.Loader)[number % 2] for number in range(1, count)]
         others = [self._exit_stack.enter_context(kind(first.recipe, repeat=None)) for kind in kinds]
@@ -72,35 +100,86 @@ class SeveralJobs(FeedlineLoader):
 
 
 def on_slow_storage(recipe, milliseconds, scratch):
-    library = Path(scratch) / "slow_open.so"
-    source = Path(__file__).with_name("slow_open.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     # This runs in the loader's own process, whose private server inherits the variables.
+    library = build_shim("slow_open", scratch)
     os.environ.update(LD_PRELOAD=str(library), SLOW_OPEN_MS=str(milliseconds))
-    return FeedlineLoader(recipe, ServerSettings(options={"device": "cpu"}))
+    return AfterFirstEpoch(recipe, CPU_SERVER)
 
 
 def on_cpu_server(recipe, **options):
-    return partial(WithCacheStats, recipe, ServerSettings(options={"device": "cpu", **options}))
+    return partial(AfterFirstEpoch, recipe, ServerSettings(options={"device": "cpu", **options}))
+
+
+def dali_on_cifar(workload):
+    """Plain DALI doing the work of `cifar_train`. One slice both pads and crops."""
+    from nvidia.dali import fn, types
+
+    from feedline_server.cli.bench.baselines.dali import Baseline
+
+    class Cifar(Baseline):
+        def transform(self, encoded, workload):
+            images = fn.decoders.image(encoded, device="cpu", output_type=types.RGB)
+            corner = fn.random.uniform(values=list(range(-4, 5)), shape=[2], dtype=types.INT32)
+            images = fn.slice(
+                images, start=corner, shape=[32, 32], axes=[0, 1], out_of_bounds_policy="pad"
+            )
+            return fn.crop_mirror_normalize(
+                images, mirror=fn.random.coin_flip(), mean=workload.mean, std=workload.std
+            )
+
+    return Cifar(workload)
+
+
+def torch_single_samples(workload):
+    """PyTorch's DataLoader with `batch_size=None`, at its best worker count."""
+    from feedline_server.cli.bench.baselines.pytorch import Baseline
+
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    class Single(Baseline):
+        def next_batch(self):
+            return [super().next_batch()]
+
+    return Single(replace(workload, batch_size=None))
 
 
 def cpu_per_image(process):
     return statistics.median(measured.cpu_seconds_per_image for measured in process.rounds)
 
 
+def rates_of(process):
+    return [measured.images_per_second for measured in process.rounds]
+
+
 class Targets:
-    def __init__(self, photos, scratch, rounds):
-        self.photos, self.scratch, self.rounds = photos, scratch, rounds
-        self.train = presets.imagenet_train(photos, batch_size=64)
+    def __init__(self, jpegs, scratch, rounds, release):
+        self.jpegs, self.scratch, self.rounds, self.release = jpegs, scratch, rounds, release
         self.missed = 0
 
-    def time_pair(self, ours, theirs, seconds=1.0):
-        """Time two loaders. `theirs` is a factory, or a recipe for plain DALI to run."""
+    @cached_property
+    def photos(self):
+        return write_copies(self.jpegs, self.scratch / "photos", COUNT)
+
+    @cached_property
+    def train(self):
+        return presets.imagenet_train(self.photos, batch_size=64)
+
+    @cached_property
+    def train_from_shards(self):
+        shards = write_shards(find_jpegs(self.photos), self.scratch / "shards")
+        return presets.imagenet_train(shards, batch_size=64)
+
+    def start_server(self, **how):
+        threads = ("--threads", str(available_cores()))
+        return closing(Server(self.scratch, "tcp://127.0.0.1:*", *threads, **how))
+
+    def time_pair(self, ours, theirs, seconds=1.0, baseline=None):
+        """Time two loaders. `theirs` is a factory, or a recipe for `baseline` or DALI to run."""
         with RoundRunner(self.rounds, RoundLength(seconds)) as runner:
             first = runner.add("feedline", ours)
             if not callable(theirs):
                 workload = workload_for(theirs, self.scratch).match_server(first.details)
-                theirs = partial(find_baseline("dali"), workload)
+                theirs = partial(baseline or find_baseline("dali"), workload)
             second = runner.add("other", theirs)
             runner.run()
         return first, second
@@ -109,10 +188,7 @@ class Targets:
         self.missed += not passed
         print(f"{'PASS' if passed else 'FAIL'}  {what}: {figure}", flush=True)
 
-    def check_ratio(self, what, target, processes):
-        ours, theirs = (
-            [measured.images_per_second for measured in process.rounds] for process in processes
-        )
+    def check_rates(self, what, target, ours, theirs):
         ratio = Quartiles.of(np.divide(ours, theirs).tolist())
         figure = (
             f"{ratio.median:.2f}x (quartiles {ratio.low:.2f}-{ratio.high:.2f}; target {target}x; "
@@ -120,30 +196,92 @@ class Targets:
         )
         self.record(what, figure, ratio.median >= target)
 
+    def check_ratio(self, what, target, processes):
+        self.check_rates(what, target, *map(rates_of, processes))
+        ours, theirs = (1e6 * cpu_per_image(process) for process in processes)
+        print(f"      CPU time per image: {ours:,.0f} and {theirs:,.0f} µs")
+
+    def check_against_dali(self, what, target, recipe, **options):
+        processes = self.time_pair(on_cpu_server(recipe, **options), recipe)
+        self.check_ratio(f"{what} / DALI", target, processes)
+        return processes
+
     def check_share_of_dali(self, what, target, seconds, dali):
         total = cpu_per_image(dali)
         share = seconds / total
-        figure = f"{share:.2%} ({1e6 * seconds:.0f} of {1e6 * total:.0f} µs; target {target:.1%})"
+        figure = f"{share:.2%} ({1e6 * seconds:.1f} of {1e6 * total:.0f} µs; target {target:.1%})"
         self.record(what, figure, share <= target)
 
-    def case_plain(self):
-        self.check_ratio(
-            "train, no cache / DALI", 1.8, self.time_pair(on_cpu_server(self.train), self.train)
-        )
+    def check_cifar(self, what, target, suffix, **options):
+        folder = write_small(self.jpegs, self.scratch / f"small-{suffix}", suffix)
+        ours = on_cpu_server(presets.cifar_train(folder, batch_size=512), **options)
+        # This recipe only tells DALI the files, the batch size and some mean and deviation.
+        files = presets.imagenet_train(folder, batch_size=512)
+        processes = self.time_pair(ours, files, baseline=dali_on_cifar)
+        self.check_ratio(f"32 x 32 {what}, batch 512 / DALI", target, processes)
 
-    def case_cache(self):
-        ours, dali = self.time_pair(on_cpu_server(self.train, cache="2GB"), self.train)
-        self.check_ratio("train, cached / DALI", 6, (ours, dali))
-        self.check_share_of_dali("client's CPU / DALI's", 0.01, ours.details["client_cpu"], dali)
+    def case_folders(self):
+        self.check_against_dali("train from folders, no cache", 2.5, self.train)
+
+    def case_tfrecord(self):
+        self.check_against_dali("train from TFRecord, no cache", 2.5, self.train_from_shards)
+
+    def case_first(self):
+        """Each round is one whole epoch, on a new server with an empty cache folder."""
+        photos = write_copies(self.jpegs, self.scratch / "first", FIRST_EPOCH_COUNT)
+        rates = {None: [], self.release: []}
+        for number in range(self.rounds):
+            for checkout in reversed(rates) if number % 2 else rates:
+                cache_dir = self.scratch / f"first-cache-{number}-{bool(checkout)}"
+                result = run_epochs(checkout, cache_dir, "imagenet_train", photos, 1, digest=False)
+                rates[checkout].append(result["images_per_second"])
+        self.check_rates("train, first epoch / the release", 0.9, *rates.values())
+
+    def case_pixels(self):
+        """Two epochs from an empty cache folder, and the same two after a restart."""
+        photos = write_copies(self.jpegs, self.scratch / "pixels", min(len(self.jpegs), COUNT))
+        for preset in ("imagenet_train", "imagenet_eval"):
+            expected, *runs = (
+                run_epochs(checkout, self.scratch / f"{preset}-{name}", preset, photos, 2, True)
+                for checkout, name in ((self.release, "release"), (None, "new"), (None, "new"))
+            )
+            pairs = [zip(expected["digests"], run["digests"], strict=True) for run in runs]
+            equal = [a == b for rows in pairs for a, b in rows]
+            figure = f"{sum(equal):,} of {len(equal):,} samples"
+            self.record(f"{preset}, equal to the release's", figure, all(equal))
 
     def case_eval(self):
         recipe = presets.imagenet_eval(self.photos, batch_size=64)
-        self.check_ratio(
-            "eval, cached / DALI", 15, self.time_pair(on_cpu_server(recipe, cache="2GB"), recipe)
-        )
+        self.check_against_dali("eval, no cache", 2.8, recipe)
+
+    def case_cache(self):
+        ours, dali = self.check_against_dali("train, cached", 12, self.train, cache="2GB")
+        self.check_share_of_dali("client's CPU / DALI's", 0.01, ours.details["client_cpu"], dali)
+
+    def case_eval_cache(self):
+        recipe = presets.imagenet_eval(self.photos, batch_size=64)
+        self.check_against_dali("eval, cached", 15, recipe, cache="2GB")
+
+    def case_eval_uint8(self):
+        recipe = presets.imagenet_eval(self.photos, batch_size=256, dtype="uint8")
+        self.check_against_dali("eval, cached, uint8, batch 256", 45, recipe, cache="2GB")
+
+    def case_cifar_jpeg(self):
+        self.check_cifar("JPEG", 1.3, "jpg")
+
+    def case_cifar_png(self):
+        self.check_cifar("PNG", 1, "png")
+
+    def case_cifar_cache(self):
+        self.check_cifar("JPEG, cached", 3, "jpg", cache="2GB")
+
+    def case_single(self):
+        ours = partial(SingleSamples, presets.imagenet_train(self.photos, batch_size=None))
+        processes = self.time_pair(ours, self.train, baseline=torch_single_samples)
+        self.check_ratio("batch_size=None / PyTorch's DataLoader", 1, processes)
 
     def case_half(self):
-        paths = workload_for(self.train, self.scratch).data.paths
+        paths = find_jpegs(self.photos)
         half = sum(3 * int(np.prod(Image.open(path).size)) for path in paths) // 2
         processes = self.time_pair(on_cpu_server(self.train, cache=half), on_cpu_server(self.train))
         self.check_ratio("half a cache / none", 1, processes)
@@ -159,27 +297,43 @@ class Targets:
         )
 
     def case_overhead(self):
-        shards = presets.imagenet_train(write_shards(self.photos, self.scratch), batch_size=64)
-        flags = ["serve", "--root", "/", "--device", "cpu", "--bind", "tcp://127.0.0.1:*"]
-        command = [sys.executable, "-c", NO_ENGINE, *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-            try:
-                address = server.stdout.readline().split()[-1].decode()
-                ours, dali = self.time_pair(
-                    partial(WithCacheStats, shards, ServerSettings(address)), shards
-                )
-            finally:
-                server.terminate()
+        recipe = self.train_from_shards
+        with self.start_server(prelude=NO_ENGINE) as server:
+            ours = partial(AfterFirstEpoch, recipe, ServerSettings(server.address))
+            ours, dali = self.time_pair(ours, recipe)
         self.check_share_of_dali(
             "all but the engine / DALI's CPU", 0.015, cpu_per_image(ours), dali
         )
-        rate = statistics.median(measured.images_per_second for measured in ours.rounds)
+        rate = statistics.median(rates_of(ours))
         print(f"      with no engine, one server and one client pass {rate:,.0f} images/s")
 
+    def case_gil(self):
+        recipe = presets.imagenet_train(self.photos, batch_size=256, last_batch="wrap")
+        clock = GilClock(self.scratch)
+        print(f"      on a known load, the GIL clock reads {clock.check():.1%}")
+        # One unbroken stream: between alternating rounds, status requests would hold the GIL too.
+        readings = []
+        with (
+            self.start_server(prefix=clock.prefix, prelude=clock.prelude) as server,
+            Loader(recipe, server.address, repeat=None) as loader,
+        ):
+            batches = iter(loader)
+            for _ in range(1 + self.rounds):
+                before = clock.read()
+                images = sum(len(batch.ids) for batch in islice(batches, 8))
+                readings.append((clock.read() - before) / images)
+        cpu, wall, holds = np.mean(readings[1:], axis=0)
+        workload = replace(workload_for(recipe, self.scratch), threads=available_cores())
+        with RoundRunner(self.rounds, RoundLength()) as runner:
+            dali = runner.add("dali", partial(find_baseline("dali"), workload))
+            runner.run()
+        self.check_share_of_dali("server's CPU time with the GIL / DALI's CPU", 0.004, cpu, dali)
+        # This includes the time for which a holder is blocked, or waits for a core.
+        self.check_share_of_dali("elapsed time with the GIL / DALI's CPU", 0.004, wall, dali)
+        print(f"      the server takes the GIL {holds:.2f} times per image")
+
     def case_large(self):
-        folder = write_mosaics(
-            workload_for(self.train, self.scratch).data.paths, self.scratch / "large"
-        )
+        folder = write_mosaics(self.jpegs, self.scratch / "large")
         full = presets.imagenet_eval(folder, batch_size=16)
         reduced = presets.imagenet_eval(folder, batch_size=16, reduced_decode=True)
         self.check_ratio(
@@ -194,21 +348,10 @@ class Targets:
 
     def case_latency(self):
         slow = partial(on_slow_storage, self.train, 5, self.scratch)
-        self.check_ratio(
-            "5 ms per file / none", 0.9, self.time_pair(slow, on_cpu_server(self.train))
-        )
-
-
-def write_mosaics(paths, folder, count=16):
-    """12-megapixel mosaics of real photos enlarged 1.5 times: about 4 MB each, as from a phone."""
-    (folder / "all").mkdir(parents=True)
-    for number in range(count):
-        mosaic = Image.new("RGB", (4000, 3000))
-        for tile in range(25):
-            photo = Image.open(paths[(25 * number + tile) % len(paths)]).convert("RGB")
-            mosaic.paste(photo.resize((800, 600)), (tile % 5 * 800, tile // 5 * 600))
-        mosaic.save(folder / "all" / f"{number}.jpg", quality=92)
-    return folder
+        processes = self.time_pair(slow, on_cpu_server(self.train))
+        if processes[0].details["stage_ms_per_batch"]["storage"] < 5:
+            sys.exit("slow_open.c does not delay the call with which the server opens files.")
+        self.check_ratio("5 ms per file / none", 0.9, processes)
 
 
 def main():
@@ -217,10 +360,21 @@ def main():
     parser.add_argument("photos")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
     parser.add_argument("--rounds", type=int, default=9)
-    flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        targets = Targets(str(Path(flags.photos).absolute()), Path(scratch), flags.rounds)
-        for case in flags.cases or cases:
+    parser.add_argument(
+        "--release", type=Path, help="a checkout with its C extensions built, for first and pixels"
+    )
+    flags = parser.parse_intermixed_args()
+    chosen = flags.cases or cases
+    if unknown := [case for case in chosen if case not in cases]:
+        parser.error(f"the cases are {', '.join(cases)}, but not {', '.join(unknown)}")
+    if flags.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not flags.release and {"first", "pixels"} & set(chosen):
+        parser.error("the cases first and pixels need --release. Give it, or name other cases.")
+    release = flags.release and flags.release.resolve()
+    with scratch_folder() as scratch:
+        targets = Targets(find_jpegs(flags.photos), scratch, flags.rounds, release)
+        for case in chosen:
             getattr(targets, f"case_{case}")()
     return int(targets.missed > 0)
 

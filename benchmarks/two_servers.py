@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from harness import scratch_folder
+
 from feedline import Loader, presets
 from feedline._transport.query import fetch_status
 from feedline_server.cli.bench.results import Quartiles
@@ -88,7 +90,7 @@ def main():
     flags = parser.parse_args()
     recipe = presets.imagenet_train(flags.photos, batch_size=64)
     first, second = separate_cores()
-    with ExitStack() as stack:
+    with scratch_folder(), ExitStack() as stack:
         # The single server is a third process, so that the two sides cannot share batches.
         single, *pair = (
             stack.enter_context(server_on(core, flags.photos)) for core in (first, first, second)

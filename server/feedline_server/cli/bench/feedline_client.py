@@ -31,6 +31,8 @@ class ServerSettings:
 class FeedlineLoader(TimedLoader):
     """Reads batches round-robin from `clients` loaders, which are the ranks of one job."""
 
+    loader_class: type[Loader] = Loader
+
     def __init__(self, recipe: Recipe, server: ServerSettings, clients: int = 1) -> None:
         self._server = server
         target = ConnectionOptions.from_arguments(server.address, None, server.timeout, False, None)
@@ -39,7 +41,7 @@ class FeedlineLoader(TimedLoader):
         # An endless stream of full batches, like the baselines.
         recipe = recipe.replace(last_batch="wrap")
         self._loaders = [
-            Loader(
+            self.loader_class(
                 recipe,
                 server.address,
                 rank=rank,

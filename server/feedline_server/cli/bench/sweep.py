@@ -31,7 +31,9 @@ def compare(
     def start_loaders(runner: RoundRunner, setting: Setting) -> list[LoaderProcess]:
         swept = {"threads": setting.threads, "hw_decoder_load": setting.hw_decoder_load}
         overrides = {name: value for name, value in swept.items() if value is not None}
-        configured = replace(server, options={**server.options, **overrides})
+        # What earlier runs left in the user's cache folder must not change the result.
+        defaults = {} if server.address else {"cache_dir": f"{scratch}/cache"}
+        configured = replace(server, options={**defaults, **server.options, **overrides})
         batched = recipe.replace(batch_size=setting.batch_size)
         processes = [
             runner.add("feedline", partial(FeedlineLoader, batched, configured, setting.clients))

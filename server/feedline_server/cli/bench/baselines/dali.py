@@ -29,10 +29,13 @@ class Baseline(TimedLoader):
         )
         with self._pipeline:
             encoded, labels = _read(workload)
-            images = _transform(encoded, workload)
+            images = self.transform(encoded, workload)
             # Copying to the host inside the graph lets the copy overlap with the next batch.
             self._pipeline.set_outputs(images if workload.gpu is None else images.cpu(), labels)
         self._pipeline.build()
+
+    def transform(self, encoded: Any, workload: Workload) -> Any:
+        return _transform(encoded, workload)
 
     def next_batch(self) -> Any:
         return self._pipeline.run()[0]
