@@ -14,7 +14,9 @@ _MARGIN_FRACTION = 0.1
 _MAX_MARGIN_BYTES = 2 << 30
 _HEAP_CHECK_INTERVAL_SECONDS = 0.5
 _MAX_HEAP_GROWTH = 1.05
+_SLOW_GROWTH_SECONDS = 60
 _TRIM_DELAY_SECONDS = 1
+_IDLE_SECONDS = 5
 
 # For cgroup v2 and v1: limit file, usage file, and prefix of the counters that include subgroups.
 _CGROUP_FILES = (
@@ -54,32 +56,46 @@ class HeapTrimmer:
     """Returns freed heap memory to the system, which glibc would otherwise keep.
 
     Decoding crops of varying sizes on several threads fragments the heap. Trimming causes page
-    faults afterwards, so the heap is trimmed only when it has grown or a client has left.
+    faults afterwards, so the heap is trimmed only when it passes its earlier peak, when the server
+    becomes idle, and after `schedule_trim`.
     """
 
     def __init__(self) -> None:
         self._malloc_trim = ctypes.CDLL(None).malloc_trim
-        self._next_check = 0.0
-        self._scheduled_at = math.inf
-        self._baseline_pages: int | None = None
+        self._next_check = self._trimmed_at = time.monotonic()
+        self._scheduled_at = self._idle_at = math.inf
+        self._max_pages = 0.0
 
     def schedule_trim(self) -> None:
         self._scheduled_at = min(self._scheduled_at, time.monotonic() + _TRIM_DELAY_SECONDS)
 
-    def trim_if_needed(self) -> None:
+    def trim_if_needed(self, is_busy: bool) -> None:
+        """`is_busy` says whether the server has had work since the last call."""
         now = time.monotonic()
-        if free_idle_buffers() or now > self._scheduled_at:
-            self._scheduled_at = math.inf
-            self._malloc_trim(0)
-        if now < self._next_check:
-            return
-        self._next_check = now + _HEAP_CHECK_INTERVAL_SECONDS
-        try:
-            _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-        except OSError:
-            return  # Skip this check: running out of descriptors must not end the event loop.
-        if self._baseline_pages is None:
-            self._baseline_pages = resident - shared
-        elif resident - shared > _MAX_HEAP_GROWTH * self._baseline_pages:
-            self._malloc_trim(0)
-            self._baseline_pages = None
+        if is_busy:
+            self._idle_at = now + _IDLE_SECONDS
+        elif now > self._idle_at:
+            self._idle_at, self._scheduled_at = math.inf, now
+        if free_idle_buffers() or now >= self._scheduled_at:
+            self._trim(now)
+            self._scheduled_at, self._max_pages = math.inf, _MAX_HEAP_GROWTH * _private_pages()
+        elif now >= self._next_check:
+            self._next_check = now + _HEAP_CHECK_INTERVAL_SECONDS
+            if (pages := _private_pages()) > self._max_pages:
+                # Memory that returns soon after a trim is in use, so allow it from now on. Slow
+                # growth is fragmentation, which must not raise the limit.
+                if now < self._trimmed_at + _SLOW_GROWTH_SECONDS:
+                    self._max_pages = _MAX_HEAP_GROWTH * pages
+                self._trim(now)
+
+    def _trim(self, now: float) -> None:
+        self._trimmed_at = now
+        self._malloc_trim(0)
+
+
+def _private_pages() -> int:
+    try:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    except OSError:
+        return 0  # Running out of descriptors must not end the event loop.
+    return resident - shared

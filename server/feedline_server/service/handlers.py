@@ -54,6 +54,7 @@ class Service:
         self._scheduler = Scheduler(workers, self._budget.readers, read_memory)
         self._started_at = time.monotonic()
         self._heap = HeapTrimmer()
+        self._served = 0
         self._sharing = BatchSharing(self.options.share_window)
         self._runner = RequestRunner(self._sessions, self._scheduler, self._sharing, self.loop)
         self._opens_in_progress = 0
@@ -65,7 +66,10 @@ class Service:
         self._sharing.expire()
         if drop_idle_pipelines():
             self._heap.schedule_trim()
-        self._heap.trim_if_needed()
+        served, self._served = self._served, self._sessions.counter.served
+        self._heap.trim_if_needed(
+            is_busy=bool(self._served - served or self._opens_in_progress or self.open_requests)
+        )
         self._sessions.counter.record_reading()
         for session in self._sessions:
             session.counter.record_reading()
