@@ -31,7 +31,11 @@ _waits = _Waits()
 class StorageTimer:
     """Times a `with` block on the current thread."""
 
-    elapsed = storage = 0.0
+    elapsed = 0.0
+    asleep = 0.0
+    """The part of `elapsed` in which the thread neither ran nor waited for a core."""
+    storage = 0.0
+    """The time that the thread, or the threads that it waited for, were blocked by storage."""
 
     def __enter__(self) -> "StorageTimer":
         self._core_wait = _seconds_waiting_for_core()
@@ -41,13 +45,16 @@ class StorageTimer:
     def __exit__(self, *exception: object) -> None:
         changes = map(operator.sub, _counters(), self._start)
         self.elapsed, running, sleeps, disk_reads, for_others, self.storage = changes
-        blocked = self.elapsed - running - for_others
+        if not sleeps:
+            return
+        core_wait = _seconds_waiting_for_core() - self._core_wait
+        self.asleep = max(0.0, self.elapsed - running - core_wait)
+        blocked = self.asleep - for_others
         if not disk_reads:
             # A thread that waits for the GIL wakes after each switch interval, so only the longer
             # sleeps can be waits for a file server or a bucket.
             blocked -= sleeps * (sys.getswitchinterval() + _TIMER_SLACK_SECONDS)
-        if sleeps and blocked > 0:
-            self.storage += max(0.0, blocked - (_seconds_waiting_for_core() - self._core_wait))
+        self.storage += max(0.0, blocked)
 
 
 @contextmanager

@@ -1,19 +1,18 @@
 """Reading a batch's samples: on one thread while storage is fast, on many when it is slow."""
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from feedline_loader.sources.base import Rows, Source
+from feedline_loader.storage_time import StorageTimer
 from feedline_loader.threads import StoragePool
 from feedline_protocol.columns import Column
 from feedline_protocol.keyed import Ids
 
 _MAX_PARALLEL_READS = 64
-# Reads that are faster than this stay on one thread, to avoid contention. A read from the page
-# cache takes under a tenth of this time.
+# Reads that wait for less than this stay on one thread, to avoid contention.
 _SLOW_SECONDS_PER_SAMPLE = 0.0005
 # A slow batch is split into chunks that are read in parallel and each take about this long.
 # Prefetching hides such a wait, and smaller chunks would cost more CPU.
@@ -23,7 +22,7 @@ _read_pool = StoragePool("read-chunk", _MAX_PARALLEL_READS)
 
 
 class AdaptiveReader:
-    """Chooses how many threads read a batch, from a moving average of the time per sample."""
+    """Chooses how many threads read a batch, from a moving average of the wait per sample."""
 
     def __init__(self, source: Source, columns: Sequence[str]) -> None:
         self._source = source
@@ -67,10 +66,13 @@ class AdaptiveReader:
         return Rows(columns, errors), float(np.median(seconds))
 
     def _timed_read(self, ids: Ids) -> tuple[Rows, float]:
-        """The rows, and the seconds per sample that reading them took."""
-        start = time.perf_counter()
-        rows = self._source.read(ids, self._columns)
-        return rows, (time.perf_counter() - start) / len(ids)
+        """The rows, and the seconds per sample that the thread slept while reading them.
+
+        Large files in the page cache take long too, but more threads would only use more memory.
+        """
+        with StorageTimer() as timer:
+            rows = self._source.read(ids, self._columns)
+        return rows, timer.asleep / len(ids)
 
 
 def _concatenate(chunks: list[Column]) -> Column:

@@ -19,6 +19,7 @@ def borrow_buffer(size: int) -> memoryview:
     global _last_borrowed
     _last_borrowed = time.monotonic()
     if size > _MAX_POOLED_BYTES:
+        _idle_buffers.clear()  # Memory is at its peak now, so keep nothing in reserve.
         return np.empty(size, np.uint8).data
     try:
         block = _idle_buffers.pop()
