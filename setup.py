@@ -27,5 +27,8 @@ setup(
             "loader/native/headers/jpeg.c",
             "loader/native/headers/png.c",
         ),
+        extension(
+            "feedline_loader.images._splice", "loader/native/splice", "loader/native/headers/jpeg.c"
+        ),
     ]
 )

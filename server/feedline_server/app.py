@@ -15,6 +15,7 @@ from feedline_loader.engines.select import choose_engine
 from feedline_loader.images.pillow import configure_pillow
 from feedline_loader.limits import DataLimits
 from feedline_loader.sources.base import SourceContext
+from feedline_loader.storage.entry_point_store import EntryPointStore
 from feedline_loader.storage.object_store.client import ObjectStoreClient, driver_for
 from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.roots import Roots
@@ -58,7 +59,13 @@ def serve(
     context = source_context(options)
     threads = options.threads or available_cores()
     engine, reason = choose_engine(
-        options.device, options.engine, threads, options.hw_decoder_load, options.cache
+        options.device,
+        options.engine,
+        threads,
+        options.hw_decoder_load,
+        options.cache,
+        EntryPointStore(context.cache_dir, options.entry_points),
+        options.decode_memory,
     )
     log.info("Engine %s on %d threads, because %s", engine.name, engine.threads, reason)
     if options.cache and engine.cache is None:

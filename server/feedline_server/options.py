@@ -67,10 +67,16 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     read_memory: Annotated[
         ByteSize, "Memory for the stored bytes of batches in progress; 0 means 256MB per thread."
     ] = ByteSize(0)
+    decode_memory: Annotated[
+        ByteSize, "Memory for the images that are being decoded. A larger image is decoded alone."
+    ] = ByteSize.parse("512MB")
     share_window: Annotated[
         ByteSize, "Memory for recent batches, so that jobs reading the same rows share them."
     ] = ByteSize.parse("1GB")
     cache_dir: Annotated[str, "The folder for indexes. Default: the user's cache folder."] = ""
+    entry_points: Annotated[
+        ByteSize, "Space in --cache-dir for JPEG entry points, which take 3% of the images' size."
+    ] = ByteSize.parse("5GB")
     disk_cache: Annotated[ByteSize, "Space in --cache-dir for s3:// and gs:// data."] = ByteSize(0)
     shared_memory: Annotated[
         ByteSize, "Maximum shared memory for batches; 0 sends every batch as ZeroMQ frames."

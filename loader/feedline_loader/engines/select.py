@@ -13,26 +13,44 @@ import numpy as np
 from feedline_loader.engines.base import Engine, EngineFailure
 from feedline_loader.engines.dali.engine import DaliEngine
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
+from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY
 from feedline_loader.engines.multi import MultiEngine
+from feedline_loader.storage.entry_point_store import EntryPointStore
 from feedline_protocol.errors import ServerError
 
 CpuEngine = Literal["auto", "tuned", "dali"]
 
 _GPU_DEVICES = "/dev/nvidia[0-9]*"
-_PARSERS = ("images._headers", "storage._read")
+_PARSERS = ("images._headers", "images._splice", "storage._read")
 _BUILD_ADVICE = "install a C compiler, then reinstall Feedline"
 
 _log = logging.getLogger(__name__)
 
 
 def choose_engine(
-    device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float = 0.65, cache: int = 0
+    device: str,
+    cpu_engine: CpuEngine,
+    threads: int,
+    hw_decoder_load: float = 0.65,
+    cache: int = 0,
+    store: EntryPointStore | None = None,
+    decode_memory: int = DEFAULT_DECODE_MEMORY,
 ) -> tuple[Engine, str]:
     """The engine, and why it was chosen. Logs a warning for each fallback.
 
     `device="auto:N"` means GPU number N modulo the GPU count, or the CPU if no GPU is usable.
     `cache` is the size of the tuned CPU engine's image cache, in bytes.
     """
+
+    def on_cpu(reason: str) -> tuple[Engine, str]:
+        is_tuned, reason = _choose_cpu_engine(cpu_engine, reason)
+        if not is_tuned:
+            return DaliEngine(DeviceConfig(threads), store, decode_memory), reason
+        # Imported here because the module needs the C extensions.
+        from feedline_loader.engines.cpu.engine import TunedEngine
+
+        return TunedEngine(threads, cache, store, decode_memory), reason
+
     parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+(?:,\d+)*))?", device)
     if parsed is None:
         raise ServerError(
@@ -40,7 +58,7 @@ def choose_engine(
         )
     kind, indices = parsed[1], sorted({int(index) for index in (parsed[2] or "0").split(",")})
     if kind is None or (kind == "auto" and cpu_engine == "tuned"):
-        return _cpu_engine(cpu_engine, threads, cache, "the CPU was asked for")
+        return on_cpu("the CPU was asked for")
     count = 0
     try:
         count = count_gpus()
@@ -57,11 +75,11 @@ def choose_engine(
             ) from None
         if count or _has_gpu_device():
             _log.warning("Running on the CPU, though this machine has a GPU: %s", error)
-        return _cpu_engine(cpu_engine, threads, cache, f"no GPU is usable: {error}")
+        return on_cpu(f"no GPU is usable: {error}")
     if cpu_engine == "tuned":
         _log.warning("--engine tuned is ignored, because --device %s asks for a GPU", device)
     _warn_of_missing_parsers()
-    engines = [DaliEngine(config) for config in configs]
+    engines = [DaliEngine(config, store, decode_memory) for config in configs]
     return MultiEngine(engines) if len(engines) > 1 else engines[0], "a GPU is usable"
 
 
@@ -97,20 +115,18 @@ def _check_dali_runs(config: DeviceConfig) -> None:
         ) from None
 
 
-def _cpu_engine(kind: CpuEngine, threads: int, cache: int, reason: str) -> tuple[Engine, str]:
-    if kind != "dali" and not _is_built("engines.cpu._kernel"):
+def _choose_cpu_engine(kind: CpuEngine, reason: str) -> tuple[bool, str]:
+    """Whether to use the tuned engine, and why."""
+    if kind != "dali" and not (_is_built("engines.cpu._kernel") and _is_built("images._splice")):
         cause = f"the C kernel is not built: {_BUILD_ADVICE}"
         if kind == "tuned":
             raise ServerError(f"--engine tuned cannot be used, because {cause}.")
         _log.warning("Using the slower DALI engine on the CPU, because %s", cause)
-        return DaliEngine(DeviceConfig(threads)), f"{reason}; {cause}"
+        return False, f"{reason}; {cause}"
     _warn_of_missing_parsers()
     if kind == "dali":
-        return DaliEngine(DeviceConfig(threads)), f"{reason}; the DALI engine was asked for"
-    # Imported here because the module needs the C kernel.
-    from feedline_loader.engines.cpu.engine import TunedEngine
-
-    return TunedEngine(threads, cache), reason
+        return False, f"{reason}; the DALI engine was asked for"
+    return True, reason
 
 
 def _warn_of_missing_parsers() -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import simplejpeg
 
-from feedline_loader.images import jpeg, pillow
+from feedline_loader.images import jpeg, pillow, splicing
 from feedline_loader.images.errors import detect_format
 from feedline_loader.images.prepare import prepare, transcode
 from feedline_protocol.errors import SampleError
@@ -35,6 +35,8 @@ def inspect_image(data: bytes, max_pixels: int) -> ImageInfo:
     info, prepared = read_image_info(data, max_pixels)
     warning = None
     if prepared.startswith(jpeg.SIGNATURE):
+        if errors := splicing.scan([prepared]).errors():
+            raise SampleError(errors[0])
         try:
             simplejpeg.decode_jpeg(prepared, strict=True)
         except ValueError as error:

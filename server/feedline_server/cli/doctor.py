@@ -41,7 +41,7 @@ _FRAMEWORKS = (
     "paddlepaddle",
     "paddlepaddle-gpu",
 )
-_EXTENSIONS = ("engines.cpu._kernel", "images._headers", "storage._read")
+_EXTENSIONS = ("engines.cpu._kernel", "images._headers", "images._splice", "storage._read")
 _TIMEOUT_SECONDS = 120
 
 # Runs in a child process, since a driver that is incompatible with DALI can crash or hang it.

@@ -33,7 +33,7 @@ BAD = {
     7: (None, "missing"),
     12: (b"<html>Not found</html>", "HTML page"),
     13: (PNG[:-900], "truncated PNG"),
-    # These two have valid headers, so it is DALI's decoder that fails.
+    # These two have valid sizes, so it is the scan or DALI's decoder that fails.
     17: (overwrite(JPEGS[17], JPEGS[17].index(b"\xff\xc4") + 5, b"\xff" * 16), "damaged JPEG"),
     22: (overwrite(PNG, 300, bytes(200)), "damaged PNG"),
 }
@@ -215,9 +215,10 @@ def dali_threads(process):
 
 @pytest.mark.parametrize("engine", ["tuned", "dali"])
 def test_a_thousand_failures_leak_nothing(damaged, engine):
-    # 17 and 22 break a DALI pipeline, which has to be built again.
-    steps = [[0, 2, 3, 7, 12, 13] * 6, [17], [22]] * 3
-    paths = [f"{id}.jpg" for id in range(COUNT)] + ["0.jpg"] * 1000
+    # 22 breaks a DALI pipeline, which has to be built again for its substitute.
+    steps = [[0, 2, 3, 7, 12, 13] * 6, [17], [22], [22]] * 3
+    (damaged.parent / "good.png").write_bytes(PNG)
+    paths = [f"{id}.jpg" for id in range(COUNT)] + ["good.png"] * 1000
     recipe = training(sources.Items(paths, root=damaged.parent))
     with (
         Server("/", "--engine", engine, "--threads", 1) as running,

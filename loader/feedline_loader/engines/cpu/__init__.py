@@ -1,1 +1,1 @@
-"""The tuned CPU engine: DALI decodes the crop, and a C kernel resizes and normalizes it."""
+"""The tuned CPU engine: it decodes only the crop, which a C kernel resizes and normalizes."""

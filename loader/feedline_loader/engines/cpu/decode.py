@@ -1,128 +1,187 @@
-"""Getting a job's pixels for the tuned CPU engine: from the cache, from DALI or from Pillow.
+"""Getting a job's pixels for the tuned CPU engine: from the cache, or by decoding only the crops.
 
-Pillow handles `Decode(reduced=True)`, since DALI cannot decode a JPEG at 1/2, 1/4 or 1/8 size.
+simplejpeg, which is libjpeg-turbo, decodes the spliced JPEGs. DALI decodes all other images.
 """
 
-import io
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from numpy.typing import NDArray
+from simplejpeg import decode_jpeg
 
 from feedline_loader.engines.cpu.cache import CacheOwner, ImageCache
+from feedline_loader.engines.cpu.reduced import decode_reduced, reduction_factors, scale_down
 from feedline_loader.engines.cpu.transform import resample_to_uint8
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import PipelinePool
+from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.jpeg import pixels_depend_on_window
-from feedline_loader.planning.steps import Array, ImageJob, Resample
+from feedline_loader.images.splicing import EntryPoints, splice
+from feedline_loader.planning.steps import Array, ImageJob, Points, Rects, Resample, areas, rects
+from feedline_loader.row_errors import BadRows
 from feedline_protocol.ops import Decode
 
-# A reduced decode must leave the image at least this many times as large as the resize's output, so
-# that the resize smooths out the decoder's coarse scaling.
-_MIN_REMAINING_SCALE = 1.25
-# A JPEG with more pixels than this is never reduced: DALI decodes it at full size. The limit is a
-# constant, so that results do not depend on --max-pixels.
-_MAX_REDUCED_PIXELS = 178_956_970
-# For each EXIF orientation, whether the upright (y, x) axes run opposite to the stored axes.
-_FLIPPED_AXES = {2: (0, 1), 3: (1, 1), 4: (1, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
+
+@dataclass
+class DecodePlan:
+    """Where each image of a job comes from. Every list and array has one item per row."""
+
+    job: ImageJob
+    op: Decode
+    images: list[Any]
+    """From the cache, or None until decoded."""
+    is_missing: NDArray[np.bool_]
+    windows: Rects
+    """The part of each image to decode."""
+    factors: Array
+    """By how much to shrink each image while decoding."""
+    will_cache: NDArray[np.bool_]
+    keys: list[bytes]
+    entry_points: EntryPoints
+
+    def decoded_bytes(self) -> Array:
+        size = self.windows[:, 2:] - self.windows[:, :2]
+        return areas(size) * self.op.channels * self.is_missing
 
 
 class CachedDecoder:
     """Turns one recipe's jobs on encoded files into equivalent jobs on decoded arrays."""
 
-    def __init__(self, pool: PipelinePool, cache: ImageCache | None) -> None:
+    def __init__(self, pool: PipelinePool, scanner: Scanner, cache: ImageCache | None) -> None:
         self._pool = pool
+        self._scanner = scanner
         self._cache = cache
         self._owner = cache.new_owner() if cache else CacheOwner()
 
-    @contextmanager
-    def decode(self, job: ImageJob) -> Iterator[ImageJob]:
-        """Yield the decoded job. Its arrays are valid until the block ends."""
-        if job.decode is None:
-            yield job
-        elif self._cache is not None and _can_cache_crops(job):
-            yield self._decode_caching_crops(job, self._cache)
-        else:
-            with self._decode(job, self._cache) as decoded:
-                yield decoded
-
-    def _decode_caching_crops(self, job: ImageJob, cache: ImageCache) -> ImageJob:
-        """Cache the resized crops, not whole images. Flips may be random, so apply them later."""
-        ((name, view),) = job.views.items()
-        step = view.first_resample
-        geometries = np.hstack([step.window, step.box, step.size])
-        keys = [
-            (cache.digest(file), job.decode, step.filter, geometry.tobytes())
-            for file, geometry in zip(job.images, geometries, strict=True)
-        ]
-        crops = [cache.get(key, self._owner) for key in keys]
-        if missing := [row for row, crop in enumerate(crops) if crop is None]:
-            with self._decode(job.select(missing), None) as decoded:
-                unflipped = replace(decoded.views[name].first_resample, flips=None)
-                new_crops = resample_to_uint8(decoded.images, unflipped)
-            for row, crop in zip(missing, new_crops, strict=True):
-                crops[row] = crop
-                if cache.reserve(keys[row], crop.nbytes, self._owner):
-                    cache.commit(keys[row], crop)
-        only_flips = replace(Resample.whole(step.size), flips=step.flips)
-        return _job_on_arrays(job, crops, lambda _: only_flips)
-
-    @contextmanager
-    def _decode(self, job: ImageJob, cache: ImageCache | None) -> Iterator[ImageJob]:
-        """Decode only the needed window, or the whole image if `cache` can keep it."""
-        assert job.decode is not None
-        images: list[Array | None] = [None] * len(job)
-        windows = job.window_to_decode()
-        factors = _reduction_factors(job) if job.decode.reduced else np.ones(len(job), np.int64)
-        for row in np.flatnonzero(factors > 1).tolist():
-            if reduced := _decode_reduced(job.images[row], job.decode, int(factors[row])):
-                images[row], windows[row, :2] = reduced
-            else:
-                factors[row] = 1
-        reserved: dict[int, Hashable] = {}
-        with ExitStack() as stack:
+    def plan(self, job: ImageJob, op: Decode) -> DecodePlan:
+        """Look up the whole job in the cache, and scan the other files. Raises BadRows."""
+        count, files = len(job), list(job.images)
+        plan = DecodePlan(
+            job,
+            op,
+            images=[None] * count,
+            is_missing=np.ones(count, bool),
+            windows=job.window_to_decode(),
+            factors=reduction_factors(job) if op.reduced else np.ones(count, np.int64),
+            will_cache=np.zeros(count, bool),
+            keys=[],
+            entry_points=[None] * count,
+        )
+        if self._cache is not None:
+            self._look_up(plan, files, self._cache)
+        # A cached image passed the scan before it was decoded.
+        if rows := np.flatnonzero(plan.is_missing).tolist():
             try:
-                if cache is not None:
-                    for row in _missing_rows(images):
-                        height, width = job.sizes[row].tolist()
-                        key = (cache.digest(job.images[row]), job.decode)
-                        images[row] = cache.get(key, self._owner)
-                        size = height * width * job.decode.channels
-                        if images[row] is None and cache.reserve(key, size, self._owner):
-                            if pixels_depend_on_window(job.images[row]):
-                                # Cancel the reservation: a crop of this file's full decode would
-                                # differ from a decode of only that crop.
-                                cache.commit(key, None)
-                            else:
-                                reserved[row] = key
-                        if images[row] is not None or row in reserved:
-                            windows[row] = (0, 0, height, width)
-                if rows := _missing_rows(images):
-                    files = [job.images[row] for row in rows]
-                    decoding = decode_windows(self._pool, job.decode, files, windows[rows])
-                    (decoded,) = stack.enter_context(decoding)
-                    for row, image in zip(rows, decoded, strict=True):
-                        images[row] = image.copy() if row in reserved else image
-            finally:
-                for row, reserved_key in reserved.items():
-                    assert cache is not None
-                    cache.commit(reserved_key, images[row])
-            yield _job_on_arrays(
-                job, images, lambda step: _scale_down(step.relative_to(windows[:, :2]), factors)
+                _scatter(self._scanner.entry_points(_take(files, rows)), plan.entry_points, rows)
+            except BadRows as bad:
+                raise BadRows({rows[at]: reason for at, reason in bad.reasons.items()}) from None
+        return plan
+
+    def _look_up(self, plan: DecodePlan, files: list[Any], cache: ImageCache) -> None:
+        job, op = plan.job, plan.op
+        if step := _cacheable_crop(job):
+            plan.keys = cache.keys(files, (op, step.filter), step.window, step.box, step.size)
+            plan.images, found = cache.get(plan.keys, self._owner)
+            plan.is_missing = ~found
+            return
+        plan.keys = cache.keys(files, op)
+        # A reduced decode has other pixels than the whole image, so it bypasses the cache.
+        rows = np.flatnonzero(plan.factors == 1).tolist()
+        images, found = cache.get(_take(plan.keys, rows), self._owner)
+        _scatter(images, plan.images, rows)
+        plan.is_missing[rows] = ~found
+        has_room = cache.has_room(areas(job.sizes) * op.channels)
+        for row in np.flatnonzero(plan.is_missing & has_room & (plan.factors == 1)).tolist():
+            if not pixels_depend_on_window(files[row]):
+                plan.will_cache[row] = True
+                plan.windows[row] = (0, 0, *job.sizes[row])
+
+    def decode(self, plan: DecodePlan, chunk: slice) -> ImageJob:
+        """The job for some rows of the plan. Threads may decode different chunks at once."""
+        job, images = plan.job.select(chunk), plan.images[chunk]
+        missing = np.flatnonzero(plan.is_missing[chunk])
+        origins, factors = np.zeros((len(job), 2), np.int64), plan.factors[chunk]
+        if missing.size:
+            decoded, origins[missing] = self._decode_rows(plan, missing + chunk.start)
+            _scatter(decoded, images, missing.tolist())
+
+        def adapt(step: Resample) -> Resample:
+            return scale_down(step.relative_to(origins), factors)
+
+        if self._cache is None:
+            return _job_on_arrays(job, images, adapt)
+        keys = plan.keys[chunk]
+        if not (step := _cacheable_crop(job)):
+            if rows := np.flatnonzero(plan.will_cache[chunk]).tolist():
+                self._cache.add([(keys[row], images[row].copy()) for row in rows], self._owner)
+            return _job_on_arrays(job, images, adapt)
+        # Cache the resized crops, not whole images. Flips may be random, so apply them later.
+        if rows := missing.tolist():
+            unflipped = replace(adapt(step).select(rows), flips=None)
+            crops = resample_to_uint8(_take(images, rows), unflipped)
+            self._cache.add(zip(_take(keys, rows), crops, strict=True), self._owner)
+            _scatter(crops, images, rows)
+        only_flips = replace(Resample.whole(step.size), flips=step.flips)
+        return _job_on_arrays(job, images, lambda _: only_flips)
+
+    def _decode_rows(self, plan: DecodePlan, rows: Array) -> tuple[list[Any], Points]:
+        """The rows' pixels, and where the top left corner of each lies in its whole image."""
+        images: list[Any] = [None] * len(rows)
+        origins = np.zeros((len(rows), 2), np.int64)
+        for at in np.flatnonzero(plan.factors[rows] > 1).tolist():
+            row = rows[at]
+            if reduced := decode_reduced(plan.job.images[row], plan.op, int(plan.factors[row])):
+                images[at], origins[at] = reduced
+            else:
+                plan.factors[row] = 1
+        if (rest := np.flatnonzero(plan.factors[rows] == 1)).size:
+            chosen = rows[rest].tolist()
+            files, points = _take(plan.job.images, chosen), _take(plan.entry_points, chosen)
+            decoded, origins[rest] = self._decode_crops(
+                plan.op, files, points, plan.windows[chosen]
             )
+            _scatter(decoded, images, rest.tolist())
+        return images, origins
+
+    def _decode_crops(
+        self, op: Decode, files: list[Any], entry_points: EntryPoints, windows: Rects
+    ) -> tuple[list[Any], Points]:
+        files, origins, is_plain = splice(files, entry_points, windows, op.exif)
+        images: list[Any] = [None] * len(files)
+        rows, colours = np.flatnonzero(is_plain).tolist(), "RGB" if op.channels == 3 else "GRAY"
+        try:
+            plain = [decode_jpeg(file, colours, strict=False) for file in _take(files, rows)]
+            _scatter(plain, images, rows)
+        except ValueError:
+            is_plain[:] = False  # DALI, not simplejpeg, decides whether a file is a bad sample.
+        if rows := np.flatnonzero(~is_plain).tolist():
+            inside = windows[rows] - rects(origins[rows], origins[rows])
+            with decode_windows(self._pool, op, _take(files, rows), inside) as (decoded,):
+                _scatter(decoded, images, rows)
+            origins[rows] = windows[rows, :2]
+        return images, origins
 
 
-def _missing_rows(images: list[Array | None]) -> list[int]:
-    return [row for row, image in enumerate(images) if image is None]
+def _take(items: Sequence[Any], rows: list[int]) -> list[Any]:
+    """The items at `rows`, which are in order and distinct."""
+    return list(items) if len(rows) == len(items) else [items[row] for row in rows]
 
 
-def _can_cache_crops(job: ImageJob) -> bool:
-    """Whether the job has only one view, whose first step is a non-random resize to uint8."""
+def _scatter(values: list[Any], target: list[Any], rows: list[int]) -> None:
+    """The inverse of `_take`."""
+    if len(rows) == len(target):
+        target[:] = values
+        return
+    for row, value in zip(rows, values, strict=True):
+        target[row] = value
+
+
+def _cacheable_crop(job: ImageJob) -> Resample | None:
+    """The first step of the job's only view, if it is a non-random resize to uint8."""
     step, *others = (view.first_resample for view in job.views.values())
-    return not (others or step.is_random or step.gives_floats or step.filter is None)
+    return None if others or step.is_random or step.gives_floats or step.filter is None else step
 
 
 def _job_on_arrays(
@@ -133,44 +192,3 @@ def _job_on_arrays(
         for name, view in job.views.items()
     }
     return ImageJob(images, None, views, job.sizes)
-
-
-def _reduction_factors(job: ImageJob) -> Array:
-    """The factor by which the decoder may shrink each image: 1, 2, 4 or 8."""
-    steps = [view.first_resample for view in job.views.values()]
-    if any(step.filter not in ("bilinear", "bicubic") for step in steps):
-        return np.ones(len(job), np.int64)
-    scale = np.min([step.scale().min(axis=1) for step in steps], axis=0) / _MIN_REMAINING_SCALE
-    return np.asarray(2 ** np.clip(np.log2(scale).astype(np.int64), 0, 3))
-
-
-def _decode_reduced(file: Any, op: Decode, factor: int) -> tuple[Array, Array] | None:
-    """Return the pixels and their origin in the full-size image, or None to fall back to DALI."""
-    try:
-        image = Image.open(io.BytesIO(file), formats=["JPEG"])
-        width, height = image.size
-        mode = "RGB" if op.channels == 3 else "L"
-        image.draft(mode, (width // factor, height // factor))
-        is_reduced = image.size == (-(-width // factor), -(-height // factor))
-        if not is_reduced or image.mode == "CMYK" or width * height > _MAX_REDUCED_PIXELS:
-            return None
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if op.exif else 1
-        if orientation != 1:
-            ImageOps.exif_transpose(image, in_place=True)
-        pixels = np.atleast_3d(np.asarray(image.convert(mode)))
-    except Exception:  # DALI, not Pillow, decides whether a damaged file is a bad sample.
-        return None
-    # The last reduced row and column extend past the image. A flip moves that padding to the start.
-    padding = np.array([-height % factor, -width % factor])
-    if orientation in (5, 6, 7, 8):
-        padding = padding[::-1]
-    return pixels, -padding * _FLIPPED_AXES.get(orientation, 0)
-
-
-def _scale_down(step: Resample, factors: Array) -> Resample:
-    """Adapt a step to images that were decoded smaller by these factors."""
-    if factors.max() == 1:
-        return step
-    divisor = factors[:, None]
-    window = np.hstack([step.window[:, :2] // divisor, -(-step.window[:, 2:] // divisor)])
-    return replace(step, window=window, box=step.box / divisor)

@@ -1,16 +1,27 @@
 """The DALI engine, which runs every step in a DALI graph, on a GPU or on the CPU."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from feedline_loader.engines.base import Runner
 from feedline_loader.engines.dali.decoding import DaliDecodingEngine
 from feedline_loader.engines.dali.graph import run_graph
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
-from feedline_loader.planning.steps import ImageJob, Output
+from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory, split_rows
+from feedline_loader.engines.scanner import Scanner
+from feedline_loader.images.splicing import Spliced, splice
+from feedline_loader.planning.steps import ImageJob, Output, Rects, areas
+from feedline_loader.storage.entry_point_store import EntryPointStore
 
 
 class DaliEngine(DaliDecodingEngine):
-    def __init__(self, config: DeviceConfig) -> None:
+    def __init__(
+        self,
+        config: DeviceConfig,
+        store: EntryPointStore | None = None,
+        decode_memory: int = DEFAULT_DECODE_MEMORY,
+    ) -> None:
         on_gpu = config.gpu is not None
         self.name = f"dali-gpu:{config.gpu}" if on_gpu else "dali-cpu"
         self.threads = config.threads
@@ -19,16 +30,38 @@ class DaliEngine(DaliDecodingEngine):
         # is resized and a third is copied to the host.
         self._max_in_flight = 3 if on_gpu else 2
         self._in_flight = threading.Semaphore(self._max_in_flight)
+        self._scanner = Scanner(store, ThreadPoolExecutor(self.threads, thread_name_prefix="scan"))
+        self._memory = DecodeMemory(decode_memory)
 
     def new_runner(self) -> Runner:
         pool = PipelinePool(self.config)
 
         def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
+            windows, channels = job.window_to_decode(), job.decode.channels if job.decode else 0
+            if job.decode:
+                files = list(job.images)
+                points = self._scanner.entry_points(files)
+                job = _job_on_spliced(job, splice(files, points, windows, job.decode.exif), windows)
+            row_bytes = areas(windows[:, 2:] - windows[:, :2]) * channels
+            max_bytes = self._memory.capacity // self._max_in_flight
             with self._in_flight:
-                run_graph(pool, job, outputs)
+                for rows, size in split_rows(row_bytes, max_bytes, len(job)):
+                    with self._memory.reserve(size):
+                        run_graph(pool, job.select(rows), {n: o[rows] for n, o in outputs.items()})
             return {}
 
         return run
 
     def batches_in_flight(self, batch_size: int) -> int:
         return self._max_in_flight
+
+
+def _job_on_spliced(job: ImageJob, spliced: Spliced, windows: Rects) -> ImageJob:
+    """The same job on the smaller files. Each is known to reach as far as its window."""
+    views = {
+        name: replace(
+            view, steps=(view.first_resample.relative_to(spliced.origins), *view.steps[1:])
+        )
+        for name, view in job.views.items()
+    }
+    return ImageJob(spliced.files, job.decode, views, windows[:, 2:] - spliced.origins)

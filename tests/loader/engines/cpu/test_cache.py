@@ -57,6 +57,8 @@ def damaged_copies(jpeg):
     for patch in (bytes(200), random.bytes(200), b"\xff\xd9", b"\xff\xc4", b"\xff\xd3"):
         for at in random.integers(scans[0] + 14, len(jpeg) - 202, 3):
             yield jpeg[:at] + patch + jpeg[at + len(patch) :]
+    for at in random.integers(scans[0] + 14, len(jpeg) - 2, 20):
+        yield jpeg[:at] + bytes([jpeg[at] ^ 1]) + jpeg[at + 1 :]
 
 
 @pytest.mark.slow
@@ -66,7 +68,7 @@ def damaged_copies(jpeg):
 def test_a_cache_changes_nothing_for_a_damaged_jpeg(
     tmp_path, server, cached, progressive, channels, restart_rows
 ):
-    jpeg = encoded(picture(0, 120, 160), progressive=progressive, restart_marker_rows=restart_rows)
+    jpeg = encoded(picture(0, 200, 260), progressive=progressive, restart_marker_rows=restart_rows)
     for index, data in enumerate([jpeg, *damaged_copies(jpeg)]):
         (tmp_path / f"{index}.jpg").write_bytes(data)
     image = Field("image", [ops.Decode(channels), ops.RandomCrop(48)])
@@ -117,12 +119,23 @@ def test_a_cache_half_the_size_of_the_data_has_a_50_percent_hit_rate(tmp_path):
 def test_only_the_images_of_closed_recipes_are_evicted():
     cache = ImageCache(25_000)
     first, second = cache.new_owner(), cache.new_owner()
-    for key in "ab":
-        assert cache.reserve(key, 10_000, first)
-        cache.commit(key, np.zeros(10_000, np.uint8))
-    assert not cache.reserve("c", 10_000, second)
-    assert cache.get("a", second) is not None
+    a, b, c = ((key, np.zeros(10_000, np.uint8)) for key in (b"a", b"b", b"c"))
+    cache.add([a, b], first)
+    assert not cache.has_room(np.array([10_000]))
+    cache.add([c], second)
+    assert cache.get([b"a", b"c"], second)[1].tolist() == [True, False]
     del first
-    assert cache.reserve("c", 10_000, second)
-    assert cache.get("a", second) is not None
-    assert cache.get("b", second) is None
+    assert cache.has_room(np.array([10_000]))
+    cache.add([c], second)
+    assert cache.get([b"a", b"b", b"c"], second)[1].tolist() == [True, False, True]
+
+
+def test_any_change_to_a_file_or_its_settings_changes_its_key():
+    cache, file = ImageCache(1), np.random.default_rng(0).bytes(150)
+    files = [file[:size] for size in range(151)] + [bytes(size) for size in range(1, 151)]
+    for at, bit in np.ndindex(150, 8):
+        files.append(file[:at] + bytes([file[at] ^ 1 << bit]) + file[at + 1 :])
+    files.append(file[64:128] + file[:64] + file[128:])
+    keys = cache.keys(files, ops.Decode()) + cache.keys(files, ops.Decode(1))
+    assert len({key[:8] for key in keys}) == len({key[8:] for key in keys}) == 2 * len(files)
+    assert cache.keys([memoryview(file)], ops.Decode()) == [keys[150]]

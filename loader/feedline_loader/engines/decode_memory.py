@@ -1,0 +1,44 @@
+"""Bounding the memory that holds decoded pixels, by splitting a batch and by taking turns."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from feedline_loader.planning.steps import Array
+
+DEFAULT_DECODE_MEMORY = 512 << 20
+
+
+class DecodeMemory:
+    """Lets threads hold at most `capacity` bytes together. A larger request runs alone."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._used = 0
+        self._released = threading.Condition()
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        # Only one thread waits for room at a time, so small requests cannot starve a large one.
+        with self._turn, self._released:
+            self._released.wait_for(lambda: not self._used or self._used + size <= self.capacity)
+            self._used += size
+        try:
+            yield
+        finally:
+            with self._released:
+                self._used -= size
+                self._released.notify()
+
+
+def split_rows(row_bytes: Array, max_bytes: int, max_rows: int) -> Iterator[tuple[slice, int]]:
+    """Consecutive chunks within both limits, with their bytes. A chunk has at least one row."""
+    ends, start, before = np.cumsum(row_bytes), 0, 0
+    while start < len(ends):
+        fitting = int(ends.searchsorted(before + max_bytes, "right"))
+        stop = max(start + 1, min(fitting, start + max_rows))
+        yield slice(start, stop), int(ends[stop - 1]) - before
+        start, before = stop, int(ends[stop - 1])

@@ -1,0 +1,37 @@
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def digest(files: list[Any], seed: int, /) -> bytes:
+    """16 bytes for each file: a keyed hash of its content."""
+
+def scan(
+    files: list[Any],
+    outcomes: NDArray[np.uint8],
+    store: tuple[int, int, int, int, int],
+    may_scan: bool,
+    /,
+) -> tuple[list[bytes | None], int]:
+    """Return each file's entry points, and the errno of a failed write to the store, or 0.
+
+    Writes each file's `splicing.Outcome` to `outcomes`. Only an intact file has entry points, and
+    those of a small file are empty. `store` is an `entry_point_store.StoreHandle`. Unless
+    `may_scan` is set, a large file that is not in the store is left unscanned.
+    """
+
+def splice(
+    files: list[Any],
+    entry_points: list[bytes | None],
+    windows: NDArray[np.int64],
+    exif: bool,
+    origins: NDArray[np.int64],
+    is_plain: NDArray[np.bool_],
+    /,
+) -> list[Any]:
+    """Cut each file down to its window and a margin. A file that cannot be cut is returned as is.
+
+    windows: [n, 4], each (top, left, bottom, right) in the upright image.
+    origins: [n, 2], receives where each result's top left corner is in the upright image.
+    is_plain: [n], receives whether the result is an intact JPEG that TurboJPEG decodes upright.
+    """

@@ -1,0 +1,80 @@
+"""Finding damage inside JPEGs, and cutting crops out of them before they are decoded.
+
+`loader/native/splice/splice.h` explains the method. Without the C extension, every file is
+unsupported: it is neither checked nor cut.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+try:
+    from feedline_loader.images import _splice
+except ImportError:
+    HAS_EXTENSION = False
+else:
+    HAS_EXTENSION = True
+
+EntryPoints = list[bytes | None]
+"""For each file: where its decoding can start, or None unless it is an intact baseline JPEG."""
+
+NO_STORE = (-1, -1, 0, 0, 0)
+
+
+class Outcome(IntEnum):
+    UNSUPPORTED = 0
+    INTACT = 1
+    NOT_SCANNED = 2
+    BAD_TABLE = 3
+    BAD_CODE = 4
+    ENDS_EARLY = 5
+
+
+_DAMAGE: dict[int, str] = {
+    Outcome.BAD_TABLE: "one of its Huffman tables is invalid",
+    Outcome.BAD_CODE: "its compressed data has an invalid code",
+    Outcome.ENDS_EARLY: "its compressed data ends before the image does",
+}
+
+
+class Scan(NamedTuple):
+    entry_points: EntryPoints
+    outcomes: NDArray[np.uint8]
+    write_errno: int = 0
+
+    def errors(self) -> dict[int, str]:
+        """Why each damaged file is a bad sample, by row."""
+        rows = np.flatnonzero(self.outcomes > Outcome.NOT_SCANNED.value).tolist()
+        return {row: f"damaged JPEG: {_DAMAGE[self.outcomes[row]]}" for row in rows}
+
+
+class Spliced(NamedTuple):
+    files: list[Any]
+    origins: NDArray[np.int64]
+    """Where each new file's top left corner is in its original image."""
+    is_plain: NDArray[np.bool_]
+    """Whether each new file is an intact JPEG that simplejpeg decodes upright."""
+
+
+def scan(
+    files: list[Any], store: tuple[int, int, int, int, int] = NO_STORE, may_scan: bool = True
+) -> Scan:
+    """Load each file's entry points from the store, or else scan the file and store them."""
+    outcomes = np.zeros(len(files), np.uint8)
+    if not HAS_EXTENSION:
+        return Scan([None] * len(files), outcomes)
+    entry_points, write_errno = _splice.scan(files, outcomes, store, may_scan)
+    return Scan(entry_points, outcomes, write_errno)
+
+
+def splice(
+    files: list[Any], entry_points: EntryPoints, windows: NDArray[np.int64], exif: bool
+) -> Spliced:
+    """Files that decode to the same pixels within `windows`, and hold little else."""
+    origins, is_plain = np.zeros((len(files), 2), np.int64), np.zeros(len(files), bool)
+    if HAS_EXTENSION:
+        windows = np.ascontiguousarray(windows)
+        files = _splice.splice(files, entry_points, windows, exif, origins, is_plain)
+    return Spliced(files, origins, is_plain)
