@@ -22,6 +22,7 @@ from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import ServerError
 from feedline_protocol.keyed import key_of
 from feedline_protocol.recipe import Recipe
+from feedline_server.monitoring.memory import limit_malloc_arenas
 from feedline_server.monitoring.metrics import MetricsServer
 from feedline_server.net.endpoint import Endpoint
 from feedline_server.net.loop import Loop
@@ -56,8 +57,9 @@ def serve(
     sys.setswitchinterval(0.0005)
 
     configure_pillow(options.max_pixels)
-    context = source_context(options)
     threads = options.threads or available_cores()
+    limit_malloc_arenas(threads)
+    context = source_context(options)
     engine, reason = choose_engine(
         options.device,
         options.engine,

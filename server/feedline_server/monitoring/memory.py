@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ _MAX_HEAP_GROWTH = 1.05
 _SLOW_GROWTH_SECONDS = 60
 _TRIM_DELAY_SECONDS = 1
 _IDLE_SECONDS = 5
+_M_ARENA_MAX = -8  # From <malloc.h>.
+_THREADS_PER_ARENA = 4
 
 # For cgroup v2 and v1: limit file, usage file, and prefix of the counters that include subgroups.
 _CGROUP_FILES = (
@@ -50,6 +53,15 @@ def _sizes_and_free_bytes(folders: list[Path]) -> Iterator[tuple[int, int]]:
             # Count the page cache as free: reading a data set fills it, and the kernel can drop it.
             cached = (counters.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
             yield limit, limit - used + sum(map(int, cached))
+
+
+def limit_malloc_arenas(threads: int) -> None:
+    """Call before starting threads. `malloc_trim` leaves up to 64 MB in each arena but the first.
+
+    glibc's default is an arena per thread, up to eight per core.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, math.ceil(threads / _THREADS_PER_ARENA))
 
 
 class HeapTrimmer:
