@@ -12,7 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 Words = NDArray[np.uint64]
 Ids = NDArray[np.int64]
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+# These are arrays because NumPy converts a scalar on every use, which costs more than the
+# arithmetic on a batch does.
+_GOLDEN_GAMMA = np.array(0x9E3779B97F4A7C15, np.uint64)
+_MULTIPLIERS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+_SHIFTS = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
 _FEISTEL_ROUNDS = 8
 # With fewer bits, a Feistel network makes some permutations more likely than others.
 _MIN_BITS = 6
@@ -26,10 +30,14 @@ def key_of(*parts: int | str) -> int:
 
 def mix(keys: Words, counters: ArrayLike) -> Words:
     """The outputs at index `counters` of the SplitMix64 streams seeded with `keys`."""
-    words = keys + (np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)) * _GOLDEN_GAMMA
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    offsets = np.array(counters, ndmin=1).astype(np.uint64) * _GOLDEN_GAMMA + _GOLDEN_GAMMA
+    words: Words = keys + offsets
+    words ^= words >> _SHIFTS[0]
+    words *= _MULTIPLIERS[0]
+    words ^= words >> _SHIFTS[1]
+    words *= _MULTIPLIERS[1]
+    words ^= words >> _SHIFTS[2]
+    return words
 
 
 def unit_floats(words: Words) -> NDArray[np.float64]:

@@ -9,7 +9,7 @@ from nvidia.dali import fn
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import image_op
 from feedline_loader.planning.image_plan import ImagePlan
-from feedline_loader.planning.steps import Padding, Points, Sizes
+from feedline_loader.planning.steps import Padding, Points, Sizes, areas
 from feedline_loader.row_errors import reject_rows
 from feedline_protocol import ops
 from feedline_protocol.ops.base import height_width
@@ -31,7 +31,7 @@ def resize(op: ops.Resize, plan: ImagePlan, draws: Draws) -> None:
         plan.resize(_fit_within(plan.size, size), op.interpolation)
         return
     if isinstance(op.size, int):
-        size = size * plan.size // plan.size.min(axis=1, keepdims=True)
+        size = size * plan.size // _shorter_side(plan.size)
     plan.resize(size, op.interpolation)
     plan.min_size = height_width(op.size)
 
@@ -39,7 +39,7 @@ def resize(op: ops.Resize, plan: ImagePlan, draws: Draws) -> None:
 @image_op(ops.CenterCrop)
 def center_crop(op: ops.CenterCrop, plan: ImagePlan, draws: Draws) -> None:
     wanted = height_width(op.size)
-    always_fits = all(np.less_equal(wanted, plan.min_size))
+    always_fits = _always_fits(wanted, plan)
     size = plan.broadcast(wanted)
     kept = np.minimum(size, plan.size)
     plan.crop(np.rint((plan.size - kept) / 2).astype(np.int64), kept)
@@ -77,17 +77,17 @@ def random_resized_crop(op: ops.RandomResizedCrop, plan: ImagePlan, draws: Draws
 
 def draw_candidate_sizes(
     scale: Sequence[float], ratio: Sequence[float], image: Sizes, draws: Draws
-) -> Floats:
-    """Several random (height, width) candidates for each image.
+) -> tuple[Floats, Floats]:
+    """The heights and the widths of several random candidates for each image.
 
     `scale` is the range of their area, as a fraction of the image's area. `ratio` is the range of
     their width / height.
     """
     share = scale[0] + (scale[1] - scale[0]) * draws.uniforms(_SIZE_CANDIDATES)
-    area = image.prod(axis=1, keepdims=True) * share
+    area = areas(image)[:, None] * share
     low, high = np.log(ratio)
     aspect = np.exp(low + (high - low) * draws.uniforms(_SIZE_CANDIDATES))
-    return np.asarray(np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=-1))))
+    return np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
 
 
 def draw_crop(op: ops.RandomResizedCrop, image: Sizes, draws: Draws) -> tuple[Points, Sizes]:
@@ -96,17 +96,20 @@ def draw_crop(op: ops.RandomResizedCrop, image: Sizes, draws: Draws) -> tuple[Po
     The size is the first random candidate that fits in the image. If none fits, the crop is the
     largest central crop of an allowed ratio.
     """
-    candidates = draw_candidate_sizes(op.scale, op.ratio, image, draws).astype(np.int64)
-    fits = np.all((candidates > 0) & (candidates <= image[:, None]), axis=-1)
-    found = fits.any(axis=1, keepdims=True)
+    heights, widths = draw_candidate_sizes(op.scale, op.ratio, image, draws)
+    fits = (np.minimum(heights, widths) > 0) & (heights <= image[:, :1]) & (widths <= image[:, 1:])
+    first_fit = np.arange(len(image)), fits.argmax(axis=1)
+    size = np.empty(image.shape, np.int64)
+    size[:, 0], size[:, 1] = heights[first_fit], widths[first_fit]
+    origin = (draws.uniforms(2) * (image - size + 1)).astype(np.int64)
 
-    height, width = image.T
-    largest = np.stack([width / op.ratio[0], height * op.ratio[1]], axis=-1)
-    central = np.clip(np.rint(largest).astype(np.int64), 1, image)
-
-    size = np.where(found, candidates[np.arange(len(image)), fits.argmax(axis=1)], central)
-    random_origin = (draws.uniforms(2) * (image - size + 1)).astype(np.int64)
-    return np.where(found, random_origin, (image - size) // 2), size
+    if not (found := fits[first_fit]).all():
+        rows = ~found
+        height, width = image[rows].T
+        largest = np.stack([width / op.ratio[0], height * op.ratio[1]], axis=-1)
+        size[rows] = np.clip(np.rint(largest).astype(np.int64), 1, image[rows])
+        origin[rows] = (image[rows] - size[rows]) // 2
+    return origin, size
 
 
 @image_op(ops.RandomHorizontalFlip)
@@ -123,13 +126,14 @@ def random_vertical_flip(op: ops.RandomVerticalFlip, plan: ImagePlan, draws: Dra
 def random_crop(op: ops.RandomCrop, plan: ImagePlan, draws: Draws) -> None:
     wanted = height_width(op.size)
     size, origin = plan.broadcast(wanted), draw_origin(op, plan.size, draws)
-    may_be_small = op.pad_if_needed and not all(np.less_equal(wanted, plan.min_size))
-    if not (may_be_small or np.any(op.padding)):
+    may_be_small = op.pad_if_needed and not _always_fits(wanted, plan)
+    if not (may_be_small or any(_padding_sides(op))):
         plan.crop(origin, size)
     elif op.padding_mode == "constant":
         # Crop before padding, so that discarded pixels are neither decoded nor resized.
-        start = np.clip(origin, 0, plan.size - 1)
-        plan.crop(start, np.clip(origin + size, start + 1, plan.size) - start)
+        start = np.minimum(np.maximum(origin, 0), plan.size - 1)
+        stop = np.minimum(np.maximum(origin + size, start + 1), plan.size)
+        plan.crop(start, stop - start)
         pad(plan, start - origin, size, op.fill)
     else:
         pad(plan, -origin, size, mode=op.padding_mode)
@@ -138,9 +142,10 @@ def random_crop(op: ops.RandomCrop, plan: ImagePlan, draws: Draws) -> None:
 
 def draw_origin(op: ops.RandomCrop, image: Sizes, draws: Draws) -> Points:
     """The crop's top left corner in the image. It is negative if it lies in the padding."""
-    left, top, right, bottom = np.resize(op.padding, 4)
-    slack = image + np.array([top + bottom, left + right]) - height_width(op.size)
-    if not op.pad_if_needed:
+    left, top, right, bottom = _padding_sides(op)
+    height, width = height_width(op.size)
+    slack = image + np.array([top + bottom - height, left + right - width])
+    if not op.pad_if_needed and slack.min() < 0:
         problem = f"too small for RandomCrop({op.size}); resize it first, or set pad_if_needed=True"
         too_small = (slack < 0).any(axis=1)
         reject_rows(too_small, lambda row: f"it is {image[row, 0]} x {image[row, 1]}, {problem}")
@@ -153,7 +158,7 @@ def draw_origin(op: ops.RandomCrop, image: Sizes, draws: Draws) -> Points:
 @image_op(ops.RandomResize)
 def random_resize(op: ops.RandomResize, plan: ImagePlan, draws: Draws) -> None:
     shorter = op.min_size + draws.integers(op.max_size - op.min_size)[:, None]
-    plan.resize(shorter * plan.size // plan.size.min(axis=1, keepdims=True), op.interpolation)
+    plan.resize(shorter * plan.size // _shorter_side(plan.size), op.interpolation)
     plan.min_size = (op.min_size, op.min_size)
 
 
@@ -164,6 +169,20 @@ def letterbox(op: ops.Letterbox, plan: ImagePlan, draws: Draws) -> None:
     offset = (size - plan.size) // 2 if op.align == "center" else plan.broadcast(0)
     pad(plan, offset, size, op.fill)
     plan.min_size = height_width(op.size)
+
+
+def _padding_sides(op: ops.RandomCrop) -> tuple[int, ...]:
+    """(left, top, right, bottom), from the one, two or four numbers that the op has."""
+    sides = (op.padding,) if isinstance(op.padding, int) else op.padding
+    return (sides * 4)[:4]
+
+
+def _always_fits(size: tuple[int, int], plan: ImagePlan) -> bool:
+    return size[0] <= plan.min_size[0] and size[1] <= plan.min_size[1]
+
+
+def _shorter_side(image: Sizes) -> Sizes:
+    return np.minimum(image[:, :1], image[:, 1:])
 
 
 def _fit_within(image: Sizes, frame: Sizes) -> Sizes:

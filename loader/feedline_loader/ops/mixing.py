@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedline_loader.ops.geometry import draw_candidate_sizes
-from feedline_loader.ops.values import as_numbers
+from feedline_loader.ops.values import as_numbers, stack_if_uniform
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import OpContext, value_op
 from feedline_loader.planning.steps import Array, Points, Sizes
@@ -42,10 +42,19 @@ def soft_labels(op: ops.SoftLabels, column: Column, context: OpContext) -> Colum
                 "put Offset(-1) first"
             )
 
-    map_rows(fill, labels, column)
+    stacked = stack_if_uniform(column)
+    if stacked is not None and _is_one_class_per_row(stacked, count):
+        labels[np.arange(len(stacked)), stacked.ravel()] = 1
+    else:
+        map_rows(fill, labels, column)
     labels *= 1 - op.smoothing
     labels += op.smoothing / count
     return labels
+
+
+def _is_one_class_per_row(values: Array, count: int) -> bool:
+    is_one_integer = values.size == len(values) and values.dtype.kind in "iu"
+    return is_one_integer and bool(0 <= values.min() <= values.max() < count)
 
 
 @value_op(ops.MixUp)
@@ -154,7 +163,7 @@ def draw_rectangles(op: ops.RandomErasing, image: Sizes, draws: Draws) -> tuple[
     """The top left corner and size of each image's rectangle to erase. Size 0 erases nothing."""
     chosen = draws.chance(op.p)
     # Swap each candidate's sides: this op's ratio is height / width, the inverse of a crop's.
-    candidates = draw_candidate_sizes(op.scale, op.ratio, image, draws)[..., ::-1]
+    candidates = np.stack(draw_candidate_sizes(op.scale, op.ratio, image, draws)[::-1], axis=-1)
     candidates = np.minimum(candidates, image[:, None]).astype(np.int64)
     fits = np.all(candidates < image[:, None], axis=-1)
     is_erased = chosen & fits.any(axis=1)

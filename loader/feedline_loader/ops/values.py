@@ -41,15 +41,21 @@ def numeric_rows(column: Column, context: OpContext) -> list[Array]:
     return map_rows(lambda value: as_numbers(value, repr(context.field)), column)
 
 
+def stack_if_uniform(column: Column) -> Array | None:
+    """The column as one array, if its rows are arrays of one shape and type."""
+    if isinstance(column, np.ndarray):
+        return column
+    if set(map(type, column)) != {np.ndarray}:
+        return None
+    (_, shape), *others = {(row.dtype, row.shape) for row in column}
+    return np.array(column) if shape and not others else None
+
+
 def _elementwise(function: Callable[[Array], Array], column: Column, context: OpContext) -> Column:
     # If the whole batch fails, run row by row below to find the bad samples.
     with contextlib.suppress(SampleError):
-        if isinstance(column, np.ndarray):
-            return function(column)
-        if set(map(type, column)) == {np.ndarray}:
-            (_, shape), *others = {(row.dtype, row.shape) for row in column}
-            if shape and not others:
-                return list(function(np.array(column)))
+        if (stacked := stack_if_uniform(column)) is not None:
+            return function(stacked) if stacked is column else list(function(stacked))
     return map_rows(function, numeric_rows(column, context))
 
 

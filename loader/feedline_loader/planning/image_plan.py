@@ -64,7 +64,9 @@ class ImagePlan:
 
     def broadcast(self, pair: ArrayLike) -> Sizes:
         """One number or one (height, width), repeated for every image."""
-        return np.broadcast_to(np.asarray(pair, np.int64), self.size.shape)
+        one = np.empty((1, 2), np.int64)
+        one[:] = pair
+        return one.repeat(len(self.size), axis=0)
 
     def crop(self, origin: Points, size: Sizes) -> None:
         """Keep a rectangle that lies inside the image."""
@@ -72,7 +74,8 @@ class ImagePlan:
         start = origin
         if step.flips is not None:
             start = np.where(step.flips, step.size - origin - size, origin)
-        scale = step.scale()
+        # Without a resize, the scale is 1.
+        scale = step.scale() if step.filter else 1.0
         corner = step.box[:, :2] + start * scale
         box = rects(corner, corner + size * scale)
         # After a resize, the filter still reads the pixels just outside the crop.

@@ -176,7 +176,7 @@ class View:
     def max_pixels(self) -> int:
         """The area of the largest image in the output or after any Resample."""
         sizes = [self.size, *(step.size for step in _all_resamples(self.steps))]
-        return max(int(areas(size).max()) for size in sizes)
+        return int(areas(np.concatenate(sizes)).max())
 
     def allocate(self, allocate: Allocate) -> Output:
         channels, dtype = len(self.output_format.scale), self.output_format.dtype

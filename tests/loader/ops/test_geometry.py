@@ -1,5 +1,7 @@
 """Crops, letterboxes and affine maps on both engines, against torchvision."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ from feedline_loader.engines.dali.graph import define_graph, graph_inputs
 from feedline_loader.engines.dali.pipelines import DeviceConfig, define_pipeline
 from feedline_loader.ops.affine import draw_affine
 from feedline_loader.ops.geometry import draw_origin
-from feedline_loader.planning.field import FieldPlan
+from feedline_loader.planning.field import IMAGE_OPS, FieldPlan
 from feedline_loader.planning.steps import ImageJob
 from support.batches import fingerprints
 from support.images import encoded, picture
@@ -71,6 +73,26 @@ def test_a_random_crop_is_torchvisions_pad_and_crop(engine, op):
         padded = F.pad(Image.fromarray(image), [70], op.fill, op.padding_mode)
         theirs = F.crop(padded, *(origin + 70).tolist(), *np.resize(op.size, 2).tolist())
         assert np.array_equal(ours, theirs)
+
+
+def test_any_chain_of_crops_pads_and_flips_is_the_same_on_both_engines():
+    """The tuned engine fuses padding with its neighbours, and DALI runs each step on its own."""
+    choices = [
+        ops.CenterCrop((30, 50)),
+        ops.CentralFraction(0.6),
+        ops.RandomHorizontalFlip(),
+        ops.RandomCrop(34, 9, pad_if_needed=True, fill=200),
+        ops.RandomCrop(38, 5, pad_if_needed=True, padding_mode="reflect"),
+    ]
+    for chain in itertools.permutations(choices, 3):
+
+        def add_chain(plan, chain=chain):
+            draws = draws_for(len(IMAGES))
+            for op in chain:
+                IMAGE_OPS[type(op)](op, plan, draws)
+
+        fused, separate = (apply_op(engine, IMAGES, add_chain) for engine in ENGINES)
+        assert np.array_equal(fused, separate), chain
 
 
 @pytest.mark.parametrize(
