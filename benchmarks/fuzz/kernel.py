@@ -146,8 +146,10 @@ def resized_by_pillow(source: NDArray[np.uint8], case: Case) -> NDArray[Any] | N
 def padded_by_numpy(source: NDArray[np.uint8], case: Case) -> NDArray[Any]:
     top, left, bottom, right = map(int, case.box)
     margins = np.maximum([(-top, bottom), (-left, right), (0, 0)], 0)
-    options: dict[str, Any] = {"constant_values": FILL} if case.padding == "constant" else {}
-    padded: NDArray[Any] = np.pad(source, margins, **options | {"mode": case.padding})
+    options: dict[str, Any] = {"mode": case.padding}
+    if case.padding == "constant":
+        options["constant_values"] = FILL
+    padded: NDArray[Any] = np.pad(source, margins, **options)
     return padded[max(top, 0) :, max(left, 0) :][: case.size[0], : case.size[1]]
 
 
