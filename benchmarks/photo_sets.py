@@ -54,6 +54,8 @@ def write_small(jpegs: Sequence[Path], folder: Path, suffix: str, count: int = 1
         turn, at = divmod(number, len(shrunk))
         top, left = divmod(int(corners[at][turn % len(corners[at])]), 33)
         crop = shrunk[at].crop((left, top, left + 32, top + 32))
+        # A colour profile would be larger than the pixels.
+        crop.info.clear()
         crop.save(_path_in_class(folder, number, suffix), quality=90)
     return _flushed(folder)
 
