@@ -38,8 +38,11 @@ def plan_for(images, change):
 def apply_op(engine, images, change):
     """The uint8 HWC images after the change."""
     plan = plan_for(images, change)
-    output = plan.view().allocate(np.empty)
-    _engine(engine).new_runner()(
-        ImageJob(images, None, {"": plan.view()}, plan.stored_size), {"": output}
-    )
+    return run_job(engine, ImageJob(images, None, {"": plan.view()}, plan.stored_size))
+
+
+def run_job(engine, job):
+    """The images of the job's only view."""
+    output = job.views[""].allocate(np.empty)
+    _engine(engine).new_runner()(job, {"": output})
     return list(output)

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import simplejpeg
+
+from feedline import ops
+from feedline_loader.engines.dali.decoding import decode_windows
+from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
+from feedline_loader.images.inspection import inspect_image
+from feedline_loader.images.prepare import prepare
+from feedline_loader.images.splicing import Outcome, scan, splice
+from feedline_loader.planning.image_plan import ImagePlan
+from feedline_loader.planning.steps import ImageJob
+from feedline_protocol.errors import SampleError
+from support.images import encoded, picture
+from support.in_process import ENGINES, run_job
+from support.jpegs import random_jpeg, random_window
+
+PHOTO = picture(0, 300, 400)
+JPEG = encoded(PHOTO, quality=90)
+RESTARTS = encoded(PHOTO, quality=90, restart_marker_rows=1)
+MIDDLE = len(JPEG) // 2
+
+
+def crop_job(files, windows_of, op):
+    sizes = prepare(files, channels=op.channels, exif=op.exif, max_pixels=10**8).sizes
+    windows = np.array([windows_of(size) for size in sizes.tolist()])
+    plan = ImagePlan(sizes, op.channels)
+    plan.crop(windows[:, :2], windows[:, 2:] - windows[:, :2])
+    return ImageJob(files, op, {"": plan.view()}, sizes)
+
+
+def assert_engines_match_an_ordinary_decode(job):
+    windows, pool = job.window_to_decode(), PipelinePool(DeviceConfig(1))
+    with decode_windows(pool, job.decode, job.images, windows) as (decoded,):
+        step = job.views[""].first_resample.relative_to(windows[:, :2])
+        expected = step.crop_to_window(decoded)
+    for engine in ENGINES:
+        for row, image in enumerate(run_job(engine, job)):
+            assert np.array_equal(image, expected[row]), (engine, row, job.sizes[row], windows[row])
+
+
+@pytest.mark.parametrize(
+    ("seed", "op"), list(enumerate([ops.Decode(), ops.Decode(exif=False), ops.Decode(1)]))
+)
+def test_a_spliced_crop_has_the_pixels_of_an_ordinary_decode(seed, op):
+    random = np.random.default_rng(seed)
+    files = [random_jpeg(random) for _ in range(150)] * 4
+    job = crop_job(files, lambda size: random_window(random, size), op)
+    assert_engines_match_an_ordinary_decode(job)
+
+    points, outcomes, _ = scan(files)
+    assert set(outcomes) == {Outcome.INTACT}
+    spliced = splice(files, points, job.window_to_decode(), op.exif).files
+    assert sum(new is not old for new, old in zip(spliced, files, strict=True)) > len(files) / 2
+
+
+@pytest.mark.parametrize("jpeg", [JPEG, RESTARTS, encoded(PHOTO, optimize=True)])
+@pytest.mark.parametrize("corner", [(0, 0), (0, 300), (200, 0), (200, 300), (101, 150)])
+def test_a_spliced_file_is_a_valid_jpeg_of_little_more_than_the_crop(jpeg, corner):
+    window = np.array([[*corner, corner[0] + 100, corner[1] + 100]])
+    (file,), _, is_plain = splice([jpeg], scan([jpeg]).entry_points, window, True)
+    assert is_plain.all()
+    assert max(simplejpeg.decode_jpeg(file, strict=True).shape) <= 100 + 16 + 4
+    assert len(file) < len(jpeg) / 6
+
+
+def without_an_interval(jpeg):
+    return jpeg[: jpeg.index(b"\xff\xd2")] + jpeg[jpeg.index(b"\xff\xd3") :]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (JPEG[:MIDDLE] + b"\xff\xd9", "ends before"),
+        (JPEG[:MIDDLE] + b"\xff\xd9" + JPEG[MIDDLE:], "ends before"),
+        (JPEG[:MIDDLE] + JPEG[MIDDLE + 3000 :], "ends before|invalid code"),
+        (JPEG[:MIDDLE] + b"\xff\x00" * 8 + JPEG[MIDDLE:], "invalid code"),
+        (without_an_interval(RESTARTS), "ends before"),
+        (JPEG.replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xf0"), "Huffman"),
+        (JPEG.replace(b"\x00\x1f\x00\x00\x01\x05", b"\x00\x1f\x00\x03\x01\x02"), "Huffman"),
+        (encoded(PHOTO.resize((32, 32)))[:-300] + b"\xff\xd9", "ends before"),
+    ],
+    ids=range(8),
+)
+def test_damage_is_found_by_the_scan_and_by_check(data, reason):
+    with pytest.raises(SampleError, match=f"damaged JPEG: .*({reason})") as caught:
+        inspect_image(data, 10**8)
+    assert scan([JPEG, data]).errors() == {1: str(caught.value)}
+
+
+def test_irregular_files_that_decode_are_not_called_damaged():
+    files = [
+        JPEG[:-2] + bytes(40) + b"\xff\xd9",
+        JPEG[:-2] + b"\xff\xff\xff\xd9",
+        JPEG[:-4] + b"\xff\xd9",
+        JPEG + encoded(picture(1)),
+        JPEG.replace(b"\x00\x3f\x00", b"\x00\x00\x00", 1),
+        RESTARTS[:-2] + b"\xff\xd2\xff\xd9",
+        RESTARTS.replace(b"\xff\xd1", b"\0\0\xff\xd1"),
+        RESTARTS.replace(b"\xff\xd1", b"\xff\xff\xd1"),
+        encoded(PHOTO, progressive=True),
+        encoded(PHOTO, "PNG"),
+    ]
+    assert not scan(files).errors()
+    job = crop_job(files, lambda size: (150, 200, *size), ops.Decode())
+    assert_engines_match_an_ordinary_decode(job)
