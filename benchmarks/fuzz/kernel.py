@@ -7,24 +7,16 @@ and NumPy on padding.
     python benchmarks/fuzz/kernel.py --seconds 60 --seed 0
 """
 
-import argparse
-import importlib
-import os
-import subprocess
-import sys
-import sysconfig
-import tempfile
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import sanitizers
 from numpy.typing import NDArray
 from PIL import Image
 
-KERNEL_SOURCES = Path(__file__).resolve().parents[2] / "loader" / "native" / "kernel"
 PILLOW_FILTERS = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
@@ -166,9 +158,7 @@ def expected_output(case: Case) -> bytes | None:
     return (pixels.transpose(2, 0, 1) if case.planar else pixels).tobytes()
 
 
-def fuzz(folder: str, seed: int, seconds: float) -> None:
-    sys.path.insert(0, folder)
-    kernel = importlib.import_module("_kernel")
+def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
     deadline, count = time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         case = draw_case(np.random.default_rng([seed, count]))
@@ -182,30 +172,5 @@ def fuzz(folder: str, seed: int, seconds: float) -> None:
     print(f"{count} cases passed ({kernel.simd} against portable, seed {seed})")
 
 
-def build(folder: str) -> None:
-    flags = ["-shared", "-fPIC", "-g", "-O2", "-ffp-contract=off", "-fno-sanitize-recover=all"]
-    flags += ["-fsanitize=address,undefined,float-cast-overflow"]
-    flags += ["-I", sysconfig.get_path("include"), "-o", f"{folder}/_kernel.so"]
-    subprocess.run(["gcc", *flags, *sorted(KERNEL_SOURCES.glob("*.c"))], check=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Fuzz the CPU kernel under sanitizers.")
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--built-in", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.built_in:
-        fuzz(options.built_in, options.seed, options.seconds)
-        return
-    # The sanitizer's library has to be loaded first, so the fuzzing runs in a second process.
-    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    environment = os.environ | {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    with tempfile.TemporaryDirectory() as folder:
-        build(folder)
-        command = [sys.executable, *sys.argv, "--built-in", folder]
-        sys.exit(subprocess.run(command, env=environment).returncode)
-
-
 if __name__ == "__main__":
-    main()
+    sanitizers.run(fuzz, "_kernel", "kernel/*.c")

@@ -7,15 +7,10 @@ Spans: whatever the offsets and the buffer's size, a span is unread or holds the
     python benchmarks/fuzz/tfrecord.py --seconds 60 --seed 0
 """
 
-import argparse
 import gzip
-import importlib.util
 import io
-import os
 import random
-import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
 import zlib
@@ -24,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sanitizers
 from google.protobuf.message import DecodeError
 from PIL import Image
 
@@ -36,7 +32,6 @@ from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.sources import TFRecord
 
-NATIVE = Path(__file__).parents[2] / "loader/native"
 KEYS = ("a", "b", "image", "")
 INTERESTING_BYTES = b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"
 PAYLOADS_PER_SHARD = 100
@@ -145,11 +140,9 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
     return f"batches of spans with {len(unread)} of 2 unread"
 
 
-def fuzz(folder: str, seed: int, seconds: float) -> None:
-    spec: Any = importlib.util.spec_from_file_location("_read", f"{folder}/_read.so")
-    native = importlib.util.module_from_spec(spec)
+def fuzz(native: Any, seed: int, seconds: float) -> None:
     vars(spans).update(read_into=native.read_into, HAS_EXTENSION=True)
-    rng, path = random.Random(seed), Path(folder).resolve() / "file"
+    rng, path = random.Random(seed), Path(native.__file__).resolve().with_name("file")
     outcomes: Counter[str] = Counter()
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -160,31 +153,5 @@ def fuzz(folder: str, seed: int, seconds: float) -> None:
         print(f"{count:>10,} {outcome}")
 
 
-def build(folder: str) -> None:
-    flags = ["-shared", "-fPIC", "-g", "-O2", "-fno-sanitize-recover=all"]
-    flags += ["-fsanitize=address,undefined"]
-    flags += ["-I", sysconfig.get_path("include"), "-o", f"{folder}/_read.so"]
-    files = [*NATIVE.glob("read/*.c"), NATIVE / "headers/jpeg.c", NATIVE / "headers/png.c"]
-    subprocess.run(["gcc", *flags, *files], check=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--built-in", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.built_in:
-        fuzz(options.built_in, options.seed, options.seconds)
-        return
-    # The sanitizer's library has to be loaded first, so the fuzzing runs in a second process.
-    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    with tempfile.TemporaryDirectory() as folder:
-        build(folder)
-        command = [sys.executable, *sys.argv, "--built-in", folder]
-        sys.exit(subprocess.run(command, env=os.environ | settings).returncode)
-
-
 if __name__ == "__main__":
-    main()
+    sanitizers.run(fuzz, "_read", "read/*.c", "headers/jpeg.c", "headers/png.c")

@@ -1,10 +1,11 @@
 """Random baseline JPEGs in every form that the splicer handles."""
 
 import struct
+from unittest.mock import patch
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, ImageFile
 
 from support.images import encoded, picture
 
@@ -50,9 +51,9 @@ def random_jpeg(random):
         options = {"quality": quality, "optimize": bool(random.integers(2))}
         options["restart_marker_blocks"] = int(random.choice([0, 0, 0, 1, 3, 19]))
         options["subsampling"] = ":".join("420" if sampling == "grey" else sampling)
-        # Pillow sizes its buffer for optimizing by the pixel count, plus the metadata's size.
-        options["icc_profile"] = bytes(3 * height * width if options["optimize"] else 0)
-        jpeg = encoded(image.convert("L") if sampling == "grey" else image, **options)
+        # To optimize the tables, Pillow needs a buffer that holds the whole file.
+        with patch.object(ImageFile, "MAXBLOCK", 1 << 20):
+            jpeg = encoded(image.convert("L") if sampling == "grey" else image, **options)
     return padded(turned(jpeg, int(random.choice([1, 1, 1, 1, *range(2, 9)]))))
 
 
