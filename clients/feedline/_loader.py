@@ -24,9 +24,9 @@ from feedline._distributed.workers import check_use_in_worker, dataloader_worker
 from feedline._iterator import Prefetcher
 from feedline._preview.legend import Legend
 from feedline._resizing import with_image_size
-from feedline._sampling.order import Order
+from feedline._sampling.order import Order, make_rows
 from feedline._sampling.sampler_epoch import find_epoch_sampler, note_initial_epoch
-from feedline._sampling.schedule import RecipeSchedule, Schedule, Step, make_rows
+from feedline._sampling.schedule import RecipeSchedule, Schedule, Step
 from feedline._sampling.user_sampler import (
     BatchedSampler,
     SamplerSchedule,

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from feedline._sampling.schedule import Step
 from feedline._transport.unpacking import ReceivedBatch
 from feedline._warnings import warn
@@ -38,14 +40,15 @@ class Stats:
         self._engine: str | None = None
 
     def record(self, step: Step, reply: ReceivedBatch, num_bad: int, waited: float) -> None:
-        self.counts.update(
-            batches=1,
-            samples=int(step.mask.sum()) - (num_bad if self._skips_bad_samples else 0),
-            bad_samples=num_bad,
-            frame_bytes=reply.frame_bytes,
-        )
-        for stage, seconds in (reply.seconds | {"waiting": waited}).items():
-            self.seconds[stage] += seconds
+        counts, seconds = self.counts, self.seconds
+        skipped = num_bad if self._skips_bad_samples else 0
+        counts["batches"] += 1
+        counts["samples"] += int(np.count_nonzero(step.mask)) - skipped
+        counts["bad_samples"] += num_bad
+        counts["frame_bytes"] += reply.frame_bytes
+        for stage, spent in reply.seconds.items():
+            seconds[stage] += spent
+        seconds["waiting"] += waited
         self._servers[reply.server] += 1
         self._transports[reply.transport] += 1
         self._engine = reply.engine

@@ -1,5 +1,6 @@
 """Stacking rows into a batch's column, by the same rules on the server and the client."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +16,14 @@ Column = NDArray[Any] | list[Any]
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     """An uninitialized array, aligned so that frameworks can wrap it without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+    size = math.prod(shape)
+    raw = np.empty(size * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return np.frombuffer(raw, dtype, size, -address_of(raw.data) % ALIGNMENT).reshape(shape)
+
+
+def address_of(memory: memoryview) -> int:
+    """Where writable, non-empty memory starts. Several times faster than `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def is_numeric(column: Column) -> bool:

@@ -1,6 +1,7 @@
 """Messages as ZeroMQ frames: the version, a msgpack header, then one raw frame per array."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import TypeVar
 
 import msgspec
@@ -81,6 +82,11 @@ def decode_rows(data: bytes) -> Ids:
 def text_of(name: bytes) -> str:
     """Decode a file name as Python's `os` module does: invalid UTF-8 becomes surrogates."""
     return name.decode(errors="surrogateescape")
+
+
+def texts_of(names: Sequence[bytes]) -> list[str]:
+    """`text_of` for each name, without running Python code for each."""
+    return list(map(bytes.decode, names, repeat("utf-8"), repeat("surrogateescape")))
 
 
 def sendable(text: str) -> str:

@@ -45,15 +45,20 @@ def unit_floats(words: Words) -> NDArray[np.float64]:
     return (words >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
-def permute(positions: ArrayLike, size: int, key: int) -> Ids:
-    """The values at `positions` in the permutation of `range(size)` that `key` selects."""
-    round_keys = mix(np.array([key], np.uint64), np.arange(_FEISTEL_ROUNDS))
+def permute(positions: ArrayLike, size: int, key: int | Words) -> Ids:
+    """The values at `positions` in the permutation of `range(size)` that `key` selects.
+
+    `key` may also be an array, with a key for each position.
+    """
+    start = np.atleast_1d(positions).astype(np.uint64)
+    round_keys = mix(np.asarray(key, np.uint64), np.arange(_FEISTEL_ROUNDS)[:, None])
+    round_keys = np.broadcast_to(round_keys, (_FEISTEL_ROUNDS, len(start)))
     bits = max(_MIN_BITS, (size - 1).bit_length())
-    values = _feistel(np.atleast_1d(positions).astype(np.uint64), bits, round_keys)
+    values = _feistel(start, bits, round_keys)
     # Cycle walking: a value that is out of range goes through the network again.
     outside = np.flatnonzero(values >= size)
     while outside.size:
-        values[outside] = _feistel(values[outside], bits, round_keys)
+        values[outside] = _feistel(values[outside], bits, round_keys[:, outside])
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)
 
@@ -61,7 +66,7 @@ def permute(positions: ArrayLike, size: int, key: int) -> Ids:
 def _feistel(values: Words, bits: int, round_keys: Words) -> Words:
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> np.uint64(right_bits), values & np.uint64(2**right_bits - 1)
-    for round_key in round_keys[:, None]:
+    for round_key in round_keys:
         left, right = right, (left + mix(round_key, right)) & np.uint64(2**left_bits - 1)
         left_bits, right_bits = right_bits, left_bits
     return np.asarray((left << np.uint64(right_bits)) | right)

@@ -47,3 +47,11 @@ def test_the_parts_of_a_split_are_disjoint_and_complete():
     members = [side.in_order(np.arange(side.count)).tolist() for side in (train, test)]
     assert sorted(members[0] + members[1]) == list(range(103))
     assert members[1] == sorted(test.pick(np.arange(20)).tolist())
+
+
+@pytest.mark.parametrize("size", [1, 65, 1000])
+def test_each_position_may_have_its_own_key(size):
+    keys = np.array([key_of(number) for number in range(10)], np.uint64)
+    positions = np.arange(10) % size
+    alone = [permute(at, size, int(key))[0] for at, key in zip(positions, keys, strict=True)]
+    assert permute(positions, size, keys).tolist() == alone

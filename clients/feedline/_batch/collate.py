@@ -20,6 +20,7 @@ Output = str | Sequence["Output"] | Set[str] | Mapping[str, "Output"]
 """Field names in the structure that the trainer wants. A set stands for a dict of those fields."""
 
 ROW_ATTRIBUTES = ("ids", "names", "mask")
+_ARRAYS = (np.ndarray, np.generic)
 SKIPPED = object()
 """Returned in place of a sample that was skipped, when samples are delivered one at a time."""
 
@@ -86,10 +87,12 @@ class Collator:
         if self.collate_fn:
             rows = range(len(batch.ids))
             return self.collate_fn([self._to_output(_sample_at(batch, row)) for row in rows])
-        for name, column in batch.items():
-            batch[name] = _stack(column, self.specs[name], batch.names)
+        fields = batch._columns
+        for name, column in fields.items():
+            if isinstance(column, list):
+                fields[name] = _stack(column, self.specs[name], batch.names)
         for name, finishing in reply.compact.items():
-            batch[name] = CompactImages(self._to_tensors(batch[name]), finishing)
+            fields[name] = CompactImages(self._to_tensors(fields[name]), finishing)
         return self._to_output(batch)
 
     def _unstacked_batch(self, step: Step, reply: ReceivedBatch) -> Batch:
@@ -107,22 +110,25 @@ class Collator:
             else:
                 fields = {name: _filter_rows(column, good) for name, column in fields.items()}
                 ids, names, mask = (_filter_rows(column, good) for column in (ids, names, mask))
-        return Batch(fields, ids, names, mask, int(step.rows[0, 0]))
+        return Batch(fields, ids, names, mask, step.rows.item(0))
 
     def _to_output(self, batch: Batch) -> Any:
-        batch = batch.with_fields({name: self._to_tensors(value) for name, value in batch.items()})
+        """Converts the fields of `batch` in place."""
+        fields = batch._columns
+        for name, value in fields.items():
+            fields[name] = self._to_tensors(value)
         if self.output is None:
             batch._legend = self.legend
             return batch
         return map_output(
             self.output,
-            lambda name: batch[name] if name in batch else self._to_tensors(getattr(batch, name)),
+            lambda name: fields[name] if name in fields else self._to_tensors(getattr(batch, name)),
         )
 
     def _to_tensors(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._to_tensors(row) for row in value]
-        return self.to_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+        if isinstance(value, _ARRAYS):
+            return self.to_tensor(value)
+        return [self._to_tensors(row) for row in value] if isinstance(value, list) else value
 
     def _check_name(self, name: str) -> None:
         if name not in (known := [*self.specs, *ROW_ATTRIBUTES]):
@@ -171,9 +177,9 @@ def _coerce_numbers(values: Any, dtype: str) -> Any:
     return converted
 
 
-def _stack(column: Any, spec: FieldSpec, names: list[str]) -> Any:
+def _stack(column: list[Any], spec: FieldSpec, names: list[str]) -> Any:
     """Stack a list of rows where the field allows it. Raises `BatchError` if the rows differ."""
-    if not isinstance(column, list) or not column:
+    if not column:
         return column
 
     def require_equal(descriptions: Sequence[str | None], remedy: str) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._sampling.weighted import WeightedSampler
 from feedline_protocol.errors import RecipeError
@@ -12,8 +13,19 @@ from feedline_protocol.recipe import Recipe
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.selection import select
 
-# Ids are computed and cached in blocks: a block's ids take barely longer than one batch's.
+# Rows are computed and cached in blocks: a block takes barely longer than one batch. For the same
+# reason a block spans several epochs if they are short.
 BLOCK_SIZE = 8192
+_MAX_EPOCHS_PER_BLOCK = 64
+
+Rows = NDArray[np.int64]
+"""One entry per sample: its epoch, its position in that epoch, and its id."""
+
+
+def make_rows(epoch: int | Ids, positions: Ids, ids: Ids) -> Rows:
+    rows = np.empty((len(ids), 3), np.int64)
+    rows[:, 0], rows[:, 1], rows[:, 2] = epoch, positions, ids
+    return rows
 
 
 class Order:
@@ -43,31 +55,54 @@ class Order:
         self._weighted = None
         if recipe.is_weighted:
             self._weighted = WeightedSampler(recipe, self.selection.all_ids(), part_counts, labels)
-        self._cached_block: tuple[int, int, Ids] = (-1, 0, np.empty(0, np.int64))
+        self._cached_block: tuple[int, Rows] = (0, np.empty((0, 3), np.int64))
+
+    def rows(self, epoch: int, positions: range) -> Rows:
+        """The read-only rows at `positions`. Positions past the end continue in later epochs."""
+        # An index counts positions from the start of epoch 0.
+        index = epoch * self.count + positions.start
+        first, block = self._cached_block
+        if not first <= index <= first + len(block) - len(positions):
+            first, block = self._cached_block = self._compute_block(index, len(positions))
+        return block[index - first : index - first + len(positions)]
 
     def ids(self, epoch: int, positions: range) -> Ids:
         """The sample ids at `positions`. Positions past the end wrap around, to pad a batch."""
-        if not self._sampling.reshuffle:
-            epoch = 0
-        block_epoch, first, ids = self._cached_block
-        if epoch != block_epoch or positions.start < first or positions.stop > first + len(ids):
-            first = positions.start
-            stop = max(positions.stop, min(first + BLOCK_SIZE, self.count))
-            ids = self._compute_ids(epoch, np.arange(first, stop) % self.count)
-            self._cached_block = (epoch, first, ids)
-        return ids[positions.start - first : positions.stop - first]
+        if positions.stop <= self.count:
+            return self.rows(epoch, positions)[:, 2]
+        wrapped = np.arange(positions.start, positions.stop) % self.count
+        if self.count <= BLOCK_SIZE:
+            return self.rows(epoch, range(self.count))[wrapped, 2]
+        return self._compute_ids(epoch, np.zeros_like(wrapped), wrapped)
 
-    def _compute_ids(self, epoch: int, positions: Ids) -> Ids:
+    def _compute_block(self, index: int, length: int) -> tuple[int, Rows]:
+        """A block with at least `length` rows from `index` on, and the index of its first row."""
+        epoch, position = divmod(index, self.count)
+        # Each weighted epoch sorts all the samples, so none is computed before it is needed.
+        epochs = 1 if self._weighted else _MAX_EPOCHS_PER_BLOCK
+        first = 0 if self.count <= BLOCK_SIZE else position
+        stop = max(position + length, min(first + BLOCK_SIZE, epochs * self.count))
+        later, positions = np.divmod(np.arange(first, stop), self.count)
+        block = make_rows(epoch + later, positions, self._compute_ids(epoch, later, positions))
+        block.flags.writeable = False
+        return epoch * self.count + first, block
+
+    def _compute_ids(self, first_epoch: int, later: Ids, positions: Ids) -> Ids:
+        """The ids at `positions` of the epochs `first_epoch + later`. `later` ascends from 0."""
+        epochs = [(first_epoch + each) * self._sampling.reshuffle for each in range(later[-1] + 1)]
+        keys = np.array([key_of("order", self._recipe.seed, each) for each in epochs], np.uint64)
         draws = positions // self._sampling.repeats
-        key = key_of("order", self._recipe.seed, epoch)
         if self._weighted is not None:
             count = math.ceil(self.count / self._sampling.repeats)
-            return self._weighted.ids(epoch, permute(draws, count, key), count)
+            points = permute(draws, count, keys[later])
+            parts = [
+                self._weighted.ids(epoch, points[later == index], count)
+                for index, epoch in enumerate(epochs)
+            ]
+            return np.concatenate(parts)
         # An epoch that is longer than the data cycles through it, in a new order each time.
         cycles, indices = np.divmod(draws, self.selection.count)
         if not self._recipe.shuffle:
             return self.selection.in_order(indices)
-        for cycle in np.unique(cycles).tolist():
-            in_cycle = cycles == cycle
-            indices[in_cycle] = permute(indices[in_cycle], self.selection.count, key ^ cycle)
-        return self.selection.pick(indices)
+        cycle_keys = keys[later] ^ cycles.astype(np.uint64)
+        return self.selection.pick(permute(indices, self.selection.count, cycle_keys))

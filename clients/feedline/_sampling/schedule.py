@@ -1,29 +1,25 @@
 """The steps of a pass (one iteration over a loader): each step's rows, and the cursor after it."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline._checkpoint.cursor import ENDLESS_EPOCHS, Cursor
 from feedline._distributed.ranks import Ranks
-from feedline._sampling.order import Order
+from feedline._sampling.order import Order, Rows, make_rows
 from feedline._sampling.sharding import ShardPlan
 from feedline._warnings import warn
 from feedline_protocol.errors import RecipeError
-from feedline_protocol.keyed import Ids
 from feedline_protocol.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One batch of one rank."""
 
-    rows: NDArray[np.int64]
-    """One entry per sample in the batch: its epoch, its position in that epoch, and its id."""
+    rows: Rows
     mask: NDArray[np.bool_]
     """False for padding."""
     cursor: Cursor
@@ -51,10 +47,6 @@ class Schedule(Protocol):
 
     def cursor_after(self, steps: int) -> Cursor:
         """The cursor after `steps` steps from the start of epoch 0, in a pass with no end."""
-
-
-def make_rows(epoch: int, positions: NDArray[np.int64], ids: Ids) -> NDArray[np.int64]:
-    return np.stack([np.full(len(ids), epoch), positions, ids], axis=1, dtype=np.int64)
 
 
 @dataclass
@@ -127,33 +119,25 @@ class RecipeSchedule:
         count = self.order.count
         plan = self._plan(epochs * count - used)
         steps = plan.num_steps(self.ranks.rank)
-        for step in range(steps):
-            if step + 1 == steps and plan.pads_idle_ranks and plan.has_idle_ranks():
+        for step, (span, used_after) in enumerate(plan.steps(self.ranks.rank), 1):
+            if step == steps and plan.pads_idle_ranks and plan.has_idle_ranks():
                 warn(
                     "The resumed epoch ends with fewer samples than there are ranks. To keep the "
                     "steps equal, ranks left without a sample repeat one, with batch.mask false."
                 )
-            span = plan.positions(step, self.ranks.rank)
+            epochs_passed, last_position = divmod(used + used_after - 1, count)
+            ended = step == steps or last_position + 1 == count
+            cursor = Cursor(first_epoch, epoch + epochs_passed, last_position + 1, ended)
             span = range(used + span.start, used + span.stop)
-            epochs_passed, last_position = divmod(used + plan.used_after(step + 1) - 1, count)
-            ended = step + 1 == steps or last_position + 1 == count
-            yield Step(
-                self._rows_across_epochs(epoch, span) if epochs > 1 else self._rows(epoch, span),
-                np.arange(span.start, span.stop) < min(epochs * count, span.stop),
-                Cursor(first_epoch, epoch + epochs_passed, last_position + 1, ended),
-            )
-
-    def _rows(self, epoch: int, span: range) -> NDArray[np.int64]:
-        return make_rows(epoch, np.arange(span.start, span.stop), self.order.ids(epoch, span))
-
-    def _rows_across_epochs(self, epoch: int, span: range) -> NDArray[np.int64]:
-        count = self.order.count
-        boundaries = range((span.start // count + 1) * count, span.stop, count)
-        parts = [
-            self._rows(epoch + start // count, range(start % count, (stop - 1) % count + 1))
-            for start, stop in itertools.pairwise([span.start, *boundaries, span.stop])
-        ]
-        return np.concatenate(parts)
+            if span.stop <= epochs * count:
+                yield Step(self.order.rows(epoch, span), np.ones(len(span), bool), cursor)
+                continue
+            positions = np.arange(span.start, span.stop)
+            if epochs > 1:
+                rows = self.order.rows(epoch, span)
+            else:
+                rows = make_rows(epoch, positions, self.order.ids(epoch, span))
+            yield Step(rows, positions < epochs * count, cursor)
 
     def _plan(self, count: int) -> ShardPlan:
         batch_size, world_size = self.recipe.batch_size or 1, self.ranks.world_size

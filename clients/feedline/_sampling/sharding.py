@@ -1,5 +1,6 @@
 """Dividing the positions in an epoch's order among the ranks. All ranks compute the same plan."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feedline_protocol.recipe import LastBatch
@@ -45,6 +46,16 @@ class ShardPlan:
         total = max(self.used_after(step + 1) - first, self.world_size * self.pads_idle_ranks)
         start, stop = (_part_start(total, self.world_size, part) for part in (rank, rank + 1))
         return range(first + start, first + stop)
+
+    def steps(self, rank: int) -> Iterator[tuple[range, int]]:
+        """For each step in turn: the rank's `positions`, and `used_after` that step."""
+        size, per_step = self.batch_size, self.batch_size * self.world_size
+        # Only the last full step and the remainder can be uneven.
+        even = max(0, self.count // per_step - self._rebalances_last_steps())
+        for first in range(0, even * per_step, per_step):
+            yield range(first + rank * size, first + (rank + 1) * size), first + per_step
+        for step in range(even, self.num_steps(rank)):
+            yield self.positions(step, rank), self.used_after(step + 1)
 
     def _rebalances_last_steps(self) -> bool:
         """Whether the last step has fewer samples than ranks, and borrows from the step before."""

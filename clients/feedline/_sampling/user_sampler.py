@@ -10,13 +10,13 @@ import numpy as np
 
 from feedline._checkpoint.cursor import Cursor
 from feedline._distributed.ranks import Ranks
-from feedline._sampling.order import Order
+from feedline._sampling.order import Order, make_rows
 from feedline._sampling.sampler_epoch import (
     find_epoch_sampler,
     set_epoch_unless_script_does,
     whole_numbers_of,
 )
-from feedline._sampling.schedule import Step, make_rows
+from feedline._sampling.schedule import Step
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.recipe import Recipe

@@ -106,10 +106,11 @@ class _Server:
         self._busy_since = time.monotonic()
 
     def withdraw_done_requests(self) -> None:
-        if any(not request.future.cancelled() for request in self.session.withdraw_done()):
-            # Another server answered first, so this server's latency is at least the time it has
-            # spent.
-            self.latency = max(self.latency, self.busy_seconds)
+        for request in self.session.withdraw_done():
+            if not request.future.cancelled():
+                # Another server answered first, so this server's latency is at least the time it
+                # has spent.
+                self.latency = max(self.latency, self.busy_seconds)
         self._busy_since = (self._busy_since or time.monotonic()) if self.session.requests else None
 
     def tick(self, seconds: float) -> None:
@@ -302,17 +303,24 @@ class ServerPool:
         error: FeedlineError = ServerError("The loader was closed before this batch arrived.")
         try:
             self._discovery.start(self._wakeup.wake)
-            last_tick = time.monotonic()
+            last_tick, is_starting = time.monotonic(), True
+            self._watch_sockets()
             while not self._is_closing:
                 self._poll()
-                self._update_servers()
-                if (elapsed := time.monotonic() - last_tick) >= _TICK_SECONDS:
-                    # Capped, so that a pause of this process does not count as a server's silence.
-                    self._tick(min(elapsed, 2 * _TICK_SECONDS))
-                    last_tick = time.monotonic()
-                self._check_sessions()
+                elapsed = time.monotonic() - last_tick
+                # This loop runs twice per batch, so after startup the upkeep waits for a tick.
+                if is_starting or elapsed >= _TICK_SECONDS:
+                    self._update_servers()
+                    if elapsed >= _TICK_SECONDS:
+                        # Capped, so that a pause of this process is not a server's silence.
+                        self._tick(min(elapsed, 2 * _TICK_SECONDS))
+                        last_tick = time.monotonic()
+                    self._check_sessions()
+                    self._watch_sockets()
+                    is_starting = not self.dataset.done()
                 self._assign_requests()
-                self._hedge_slow_requests()
+                if len(self._servers) > 1:
+                    self._hedge_slow_requests()
         except FeedlineError as raised:
             error = raised
         except Exception as raised:
@@ -327,12 +335,17 @@ class ServerPool:
             ServerSession(self._context, address, request, self._options, warn, self._normalizer)
         )
 
+    def _watch_sockets(self) -> None:
+        """Call after anything that may add, drop or reconnect a server."""
+        self._by_socket = {server.session.socket.raw: server for server in self._servers}
+        self._poller = zmq.Poller()
+        for source in (self._wakeup.reader.fileno(), *self._by_socket):
+            self._poller.register(source, zmq.POLLIN)
+
     def _poll(self) -> None:
-        servers = {server.session.socket.raw: server for server in self._servers}
-        readable, _, _ = zmq.select([self._wakeup.reader, *servers], [], [], _TICK_SECONDS)
-        for source in readable:
-            if source in servers:
-                self._receive(servers[source])
+        for source, _ in self._poller.poll(int(1000 * _TICK_SECONDS)):
+            if server := self._by_socket.get(source):
+                self._receive(server)
             else:
                 self._wakeup.drain()
 
@@ -445,10 +458,12 @@ class ServerPool:
         self._pending = [request for request in self._pending if not request.is_done]
         # A lost server keeps its requests, because it may reconnect and still answer them.
         in_flight = _requests_of([server for server in self._servers if server.is_alive])
-        ready = [server for server in self._servers if server.is_ready]
         for request in self._pending:
             if request not in in_flight:
-                if not (free := [server for server in ready if server.session.has_capacity]):
+                free = [
+                    each for each in self._servers if each.is_ready and each.session.has_capacity
+                ]
+                if not free:
                     return
                 min(free, key=_Server.expected_wait).send(request)
 

@@ -155,7 +155,7 @@ class ServerSession:
 
     def receive(self) -> messages.Reply | None:
         """Handle one reply. Return it if it is a Progress or Opened, or has resolved a request."""
-        frames = [frame.buffer for frame in self.socket.raw.recv_multipart(copy=False)]
+        frames = self.socket.receive()
         self.has_answered, self.silent_seconds = True, 0.0
         self._reconnect_after = self._allowed_silence
         try:
@@ -298,7 +298,7 @@ class ServerSession:
                 f"{self.address} is {limit:,}. Send less, or raise the limit."
             )
         try:
-            self.socket.raw.send_multipart(frames, zmq.NOBLOCK)
+            self.socket.send(*frames)
         except zmq.Again:
             # A full send queue means a long outage, so reconnect at the next tick.
             self._reconnect_after = 0.0

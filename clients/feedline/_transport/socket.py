@@ -20,6 +20,8 @@ _MONITORED_EVENTS = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+# Plain integers, because combining pyzmq's enum flags takes longer than sending a frame.
+_SEND_FIRST, _SEND_LAST = int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.NOBLOCK)
 _SUSPECT_KEY_AFTER_HANGUPS = 3
 # Linux's struct tcp_info, up to tcpi_bytes_acked and tcpi_bytes_received.
 _TCP_BYTE_COUNTS = struct.Struct("120xQQ")
@@ -57,6 +59,18 @@ class DealerSocket:
         except zmq.ZMQError as error:
             self.close()
             raise RecipeError(f"Cannot use the address {address}: {error.strerror}.") from None
+
+    def send(self, version: bytes, header: bytes) -> None:
+        """Send a message's two frames, or raise `zmq.Again` if the queue is full."""
+        self.raw.send(version, _SEND_FIRST)
+        self.raw.send(header, _SEND_LAST)
+
+    def receive(self) -> list[memoryview]:
+        """The frames of one message. Several times faster than `recv_multipart`."""
+        frames = [self.raw.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(self.raw.recv(copy=False))
+        return [frame.buffer for frame in frames]
 
     def poll_events(self) -> AccessError | None:
         """Catch up with the connection's events. Returns the reason if the server rejected us."""

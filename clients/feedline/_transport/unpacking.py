@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from feedline._transport.shared_memory import SlotTable
 from feedline_protocol import messages
+from feedline_protocol.columns import ALIGNMENT, address_of, aligned_empty
 from feedline_protocol.finishing import Finishing
-from feedline_protocol.framing import ALIGNMENT, ROW_TYPE, aligned_empty, text_of
+from feedline_protocol.framing import ROW_TYPE, texts_of
 from feedline_protocol.keyed import Ids
 
 
@@ -49,31 +50,26 @@ def unpack(
     opened: messages.Opened,
 ) -> ReceivedBatch:
     transport = "frames"
-
-    def bytes_of(buffer: messages.Buffer) -> NDArray[np.uint8]:
-        nonlocal transport
-        if buffer.slot is not None and slots is not None:
-            transport = "shared memory"
-            return slots.view(buffer.slot)
-        return _as_aligned_array(frames[buffer.frame or 0])
-
     columns: dict[str, Any] = {}
     for name, column in reply.columns.items():
-        match column:
-            case messages.DenseColumn():
-                columns[name] = _view(bytes_of(column.buffer), 0, column.shape, column.dtype)
-            case messages.RaggedColumn():
-                flat = bytes_of(column.buffer)
-                rows = zip(column.offsets, column.shapes, strict=True)
-                columns[name] = [_view(flat, start, shape, column.dtype) for start, shape in rows]
-            case messages.TextColumn():
-                columns[name] = column.values
+        if isinstance(column, messages.TextColumn):
+            columns[name] = column.values
+            continue
+        if column.buffer.slot is not None and slots is not None:
+            transport, memory = "shared memory", slots.view(column.buffer.slot)
+        else:
+            memory = _aligned(frames[column.buffer.frame or 0])
+        if isinstance(column, messages.DenseColumn):
+            columns[name] = _view(memory, 0, column.shape, column.dtype)
+        else:
+            rows = zip(column.offsets, column.shapes, strict=True)
+            columns[name] = [_view(memory, start, shape, column.dtype) for start, shape in rows]
     if slots is not None:
         slots.retire(reply.retired)
     return ReceivedBatch(
         columns,
-        ids=_as_aligned_array(memoryview(reply.ids)).view(ROW_TYPE),
-        names=[text_of(name) for name in reply.names],
+        ids=np.frombuffer(_aligned(memoryview(reply.ids)), ROW_TYPE),
+        names=texts_of(reply.names),
         bad=reply.bad,
         warnings=reply.warnings,
         seconds=reply.seconds,
@@ -86,13 +82,13 @@ def unpack(
 
 
 def _view(data: NDArray[np.uint8], start: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return data[start : start + size].view(dtype).reshape(shape)
+    return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
 
 
-def _as_aligned_array(frame: memoryview) -> NDArray[np.uint8]:
+def _aligned(frame: memoryview) -> NDArray[np.uint8]:
+    """The frame as a writable and aligned array, which is a copy only if it has to be."""
     received = np.frombuffer(frame, np.uint8)
-    if received.flags.writeable and received.ctypes.data % ALIGNMENT == 0:
+    if len(frame) and not frame.readonly and address_of(frame) % ALIGNMENT == 0:
         return received
     copy = aligned_empty(received.shape, np.uint8)
     copy[:] = received

@@ -100,3 +100,14 @@ def test_seeking_far_into_a_huge_data_set_computes_no_earlier_step():
 def test_an_empty_epoch_is_an_error(count, batch, world, policy, remedy):
     with pytest.raises(RecipeError, match=remedy):
         schedules(count, batch, world, policy)
+
+
+@pytest.mark.parametrize("count", [40, 250, 8200])
+def test_rows_do_not_depend_on_what_was_computed_before(count):
+    recipe = Recipe(sources.Folder("photos"), [Field("label")], 4, shuffle=True)
+    order = Order(recipe, count)
+    for epoch in (0, 1, 31, 32, 33, 63, 64, 2):
+        alone = [Order(recipe, count).rows(each, range(count)) for each in (epoch, epoch + 1)]
+        assert order.rows(epoch, range(count)).tolist() == alone[0].tolist()
+        across = order.rows(epoch, range(count - 2, count + 2))
+        assert across.tolist() == [*alone[0][-2:].tolist(), *alone[1][:2].tolist()]
