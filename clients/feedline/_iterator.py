@@ -1,6 +1,6 @@
 """Running a pass (one iteration over a loader): prefetching batches and delivering them in order.
 
-A step is the request for one batch. A window is the steps that are requested but not delivered.
+A step is one batch. A window is the steps that are requested but not delivered.
 """
 
 import os
@@ -17,12 +17,15 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline._batch.collate import SKIPPED, Collator
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.passes import PassTracker, lock
 from feedline._distributed.consistency import ConsistencyCheck
 from feedline._sampling.schedule import Schedule, Step
 from feedline._stats import ErrorBudget, Stats
+from feedline._transport.grouping import SampleGrouper
 from feedline._transport.server_pool import ServerPool
 from feedline._transport.unpacking import ReceivedBatch
 from feedline._warnings import warn
@@ -30,16 +33,18 @@ from feedline_protocol.errors import BatchError, FeedlineError, SampleError, Ser
 
 POLL_INTERVAL_SECONDS = 0.1
 JOIN_TIMEOUT_SECONDS = 10
+_MIN_GROUPS_AHEAD = 4
 
 
 class _PendingStep(NamedTuple):
     step: Step
     reply: Future[ReceivedBatch]
-    collated: Future[Any]
+    collated: Future[Any] | None
     """Set by the transform thread, if there is one."""
 
 
 _Window = Generator[_PendingStep, None, None]
+_TransformJob = tuple[Step, Future[ReceivedBatch], Collator, Future[Any]]
 
 
 @dataclass(eq=False)
@@ -58,6 +63,10 @@ class Prefetcher:
     def __post_init__(self) -> None:
         # The steps that the last pass prefetched beyond its end, and the cursor they start at.
         self._saved_window: tuple[Cursor, _Window] | None = None
+        collate = self.collate
+        self._grouper = None
+        if collate.unbatched:
+            self._grouper = SampleGrouper(self.pool, collate.recipe, collate.specs)
         self._thread = TransformThread() if self.collate.is_slow else None
         if self._thread:
             self._stop_thread = weakref.finalize(self, self._thread.stop)
@@ -137,27 +146,45 @@ class Prefetcher:
     def _window(self, start: Cursor) -> _Window:
         """Yields steps in order, requesting ahead. Closing the generator cancels the requests."""
         steps = self._steps_across_passes(start)
-        pending: deque[_PendingStep] = deque()
+        # A request is for one step, or for a group of steps if each step is a single sample.
+        requests: deque[deque[_PendingStep]] = deque()
         failure: Exception | None = None
+        steps_in_epoch = 0
         try:
             while True:
-                depth = self.pool.prefetch_depth() if self.depth is None else self.depth
-                try:
-                    while failure is None and len(pending) <= depth:
-                        pending.append(self._request(next(steps)))
-                except StopIteration:
-                    pass
-                except Exception as error:
-                    # A sampler's error is raised at its own step, after the batches before it.
-                    failure = error
-                if not pending:
+                max_requests, group_size = self._window_shape()
+                while failure is None and len(requests) < max_requests:
+                    group: list[Step] = []
+                    try:
+                        for step in steps:
+                            group.append(step)
+                            steps_in_epoch = 0 if step.cursor.ended else steps_in_epoch + 1
+                            if steps_in_epoch % group_size == 0:
+                                break
+                    except Exception as error:
+                        # A sampler's error is raised at its own step, after the batches before it.
+                        failure = error
+                    if not group:
+                        break
+                    requests.append(self._request(group))
+                if not requests:
                     break
-                yield pending.popleft()
+                while len(requests[0]) > 1:
+                    yield requests[0].popleft()
+                yield requests.popleft().pop()
             if failure is not None:
                 raise failure
         finally:
-            while pending:
-                self.pool.cancel(pending.pop().reply)
+            while requests:
+                self.pool.cancel(requests.pop()[-1].reply)
+
+    def _window_shape(self) -> tuple[int, int]:
+        """The number of requests to keep open, and the number of steps in each."""
+        group_size = self._grouper.size if self._grouper else 1
+        if self.depth is None:
+            return self.pool.prefetch_depth() + 1, group_size
+        group_size = max(1, min(group_size, self.depth // _MIN_GROUPS_AHEAD))
+        return (self.depth + 1) // group_size, group_size
 
     def _steps_across_passes(self, start: Cursor) -> Iterator[Step]:
         yield from self.schedule.steps(start)
@@ -165,10 +192,15 @@ class Prefetcher:
             start = Cursor.start_of(start.stop_epoch(self.schedule.repeat))
             yield from self.schedule.steps(start)
 
-    def _request(self, step: Step) -> _PendingStep:
-        pending = _PendingStep(step, self.pool.fetch(step.rows), Future())
-        if self._thread:
-            self._thread.submit(pending, self.collate)
+    def _request(self, steps: list[Step]) -> deque[_PendingStep]:
+        if self._grouper:
+            replies = self._grouper.fetch(np.concatenate([step.rows for step in steps]))
+        else:
+            replies = [self.pool.fetch(steps[0].rows)]
+        pending: deque[_PendingStep] = deque()
+        for step, reply in zip(steps, replies, strict=True):
+            collated = self._thread.submit(step, reply, self.collate) if self._thread else None
+            pending.append(_PendingStep(step, reply, collated))
         return pending
 
     def _wait_for_batch(self, pending: _PendingStep) -> Any:
@@ -181,7 +213,7 @@ class Prefetcher:
         bad_samples = [sample for sample in reply.bad if step.mask[sample.row]]
         self.stats.record(step, reply, len(bad_samples), waited=arrived_at - started_at)
         self.error_budget.charge(step, bad_samples)
-        batch = pending.collated.result() if self._thread else self.collate(step, reply)
+        batch = pending.collated.result() if pending.collated else self.collate(step, reply)
         self.stats.seconds["client"] += time.perf_counter() - arrived_at
         return batch
 
@@ -195,14 +227,19 @@ class TransformThread(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(name="feedline-transform", daemon=True)
-        self._jobs: SimpleQueue[tuple[_PendingStep, Collator] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[_TransformJob | None] = SimpleQueue()
         self._stopping = threading.Event()
         self._pid = os.getpid()
         self.start()
 
-    def submit(self, pending: _PendingStep, collate: Collator) -> None:
-        self._jobs.put((pending, collate))
-        self._raise_if_stopping()
+    def submit(self, step: Step, reply: Future[ReceivedBatch], collate: Collator) -> Future[Any]:
+        collated: Future[Any] = Future()
+        self._jobs.put((step, reply, collate, collated))
+        if self._stopping.is_set():
+            # The thread may have ended. The job's own future is left to it, in case it has not.
+            collated = Future()
+            collated.set_exception(_closed_error())
+        return collated
 
     def run(self) -> None:
         while job := self._jobs.get():
@@ -219,17 +256,20 @@ class TransformThread(threading.Thread):
         if threading.current_thread() is not self:
             self.join(JOIN_TIMEOUT_SECONDS)
 
-    def _process(self, pending: _PendingStep, collate: Collator) -> None:
-        while not (pending.reply.done() or self._stopping.is_set()):
+    def _process(
+        self, step: Step, reply: Future[ReceivedBatch], collate: Collator, collated: Future[Any]
+    ) -> None:
+        while not (reply.done() or self._stopping.is_set()):
             with suppress(futures.TimeoutError, futures.CancelledError):
-                pending.reply.exception(POLL_INTERVAL_SECONDS)
+                reply.exception(POLL_INTERVAL_SECONDS)
         try:
-            self._raise_if_stopping()
-            pending.collated.set_result(collate(pending.step, pending.reply.result()))
+            if self._stopping.is_set():
+                raise _closed_error()
+            collated.set_result(collate(step, reply.result()))
         except BaseException as error:
-            pending.collated.set_exception(error)
-            del pending  # The error's traceback holds this frame, which would make a cycle.
+            collated.set_exception(error)
+            del reply, collated  # The error's traceback holds this frame, which would make a cycle.
 
-    def _raise_if_stopping(self) -> None:
-        if self._stopping.is_set():
-            raise ServerError("The loader was closed before this batch arrived.")
+
+def _closed_error() -> ServerError:
+    return ServerError("The loader was closed before this batch arrived.")

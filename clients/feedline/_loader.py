@@ -1,6 +1,7 @@
 """The `Loader` class, which every framework adapter extends."""
 
 import copy
+import dataclasses
 import math
 import os
 import threading
@@ -21,10 +22,11 @@ from feedline._distributed.consistency import ConsistencyCheck, register_recipe
 from feedline._distributed.ranks import Ranks, find_ranks, torch_ranks
 from feedline._distributed.stores import Store, find_store
 from feedline._distributed.workers import check_use_in_worker, dataloader_workers
+from feedline._indexing import IndexedReader
 from feedline._iterator import Prefetcher
 from feedline._preview.legend import Legend
 from feedline._resizing import with_image_size
-from feedline._sampling.order import Order, make_rows
+from feedline._sampling.order import Order
 from feedline._sampling.sampler_epoch import find_epoch_sampler, note_initial_epoch
 from feedline._sampling.schedule import RecipeSchedule, Schedule, Step
 from feedline._sampling.user_sampler import (
@@ -35,6 +37,7 @@ from feedline._sampling.user_sampler import (
 )
 from feedline._stats import ErrorBudget, Stats, describe_bad_sample
 from feedline._transport.discovery import ConnectionOptions, ServerSpec
+from feedline._transport.grouping import SampleGrouper
 from feedline._transport.query import named_recipe
 from feedline._transport.server_pool import ServerPool
 from feedline._warnings import warn
@@ -52,6 +55,7 @@ _PROCESS_STATE = (
     "_pool",
     "_close_pool",
     "_prefetcher",
+    "_indexed",
     "_retired",
     "_consistency",
     "_training",
@@ -276,17 +280,15 @@ class Loader:
 
     def sample(self, index: int) -> Any:
         """Fetch the sample at `index` in the source's order. The loader's position is unchanged."""
-        selection, pool = self._order().selection, self._connect()
-        if not -(count := selection.count) <= index < count:
+        reader, collate = self._start_indexing()
+        if not -(count := self._order().selection.count) <= index < count:
             raise IndexError(f"There is no sample {index}: the loader has {count}, counted from 0.")
-        position = np.array([range(count)[index]])
-        rows = make_rows(self.epoch, position, selection.in_order(position))
-        reply = pool.wait_or_cancel(pool.fetch(rows))
+        rows, reply = reader.read(self.epoch, range(count)[index])
         # The sample belongs to no epoch, so it does not count against the error budget.
         for bad in reply.bad:
             self._stats.counts["bad_samples"] += 1
             warn(f"Replaced the bad sample {describe_bad_sample(bad)}")
-        collate = self._collator(self.recipe.replace(on_error="replace"), unbatched=True)
+        collate = dataclasses.replace(collate, output=self.output)
         return collate(Step(rows, np.ones(1, bool), Cursor.start_of(0)), reply)
 
     def stats(self) -> dict[str, Any]:
@@ -351,6 +353,7 @@ class Loader:
         self._pool: ServerPool | None = None
         self._close_pool: Callable[[], object] | None = None
         self._prefetcher: Prefetcher | None = None
+        self._indexed: tuple[IndexedReader, Collator] | None = None
         self._retired = ExitStack()
         self._consistency: ConsistencyCheck | None = None
         self._tracker = copy.copy(self._tracker)
@@ -370,7 +373,7 @@ class Loader:
             self._retired.callback(self._close_pool)
         if self._prefetcher is not None:
             self._retired.callback(self._prefetcher.close)
-        self._pool = self._prefetcher = self._close_pool = None
+        self._pool = self._prefetcher = self._indexed = self._close_pool = None
 
     def _retire_failed_connection(self) -> None:
         """Drop a failed connection so that the next use retries: the cause may be fixed by now."""
@@ -494,6 +497,17 @@ class Loader:
             if self._prefetcher is None:
                 self._prefetcher = self._make_prefetcher(ranks)
             return self._prefetcher
+
+    def _start_indexing(self) -> tuple[IndexedReader, Collator]:
+        with self._lock():
+            pool = self._connect()
+            if self._indexed is None:
+                grouper = SampleGrouper(pool, self.recipe, self.fields)
+                self._indexed = (
+                    IndexedReader(grouper, self._order().selection, self._prefetch),
+                    self._collator(self.recipe.replace(on_error="replace"), unbatched=True),
+                )
+            return self._indexed
 
     def _make_prefetcher(self, ranks: Ranks) -> Prefetcher:
         pool, order = self._connect(), self._order()

@@ -82,7 +82,9 @@ class Collator:
         if self.unbatched:
             if not (len(batch.ids) and batch.mask[0]) and self.recipe.last_batch != "pad":
                 return SKIPPED
-            sample = self._to_output(_sample_at(batch, 0))
+            sample = _sample_at(batch, 0)
+            # A sample that the trainer keeps must not hold on to the memory of its whole group.
+            sample = self._to_output(sample.with_fields({k: _copy(v) for k, v in sample.items()}))
             return self.collate_fn(sample) if self.collate_fn else sample
         if self.collate_fn:
             rows = range(len(batch.ids))
@@ -148,6 +150,14 @@ def _sample_at(batch: Batch, row: int) -> Batch:
         for name, column in batch.items()
     }
     return Batch(fields, batch.ids[row], batch.names[row], batch.mask[row], batch.epoch)
+
+
+def _copy(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    copy = aligned_empty(value.shape, value.dtype)
+    copy[...] = value
+    return copy
 
 
 def _coerce_column(column: Any, spec: FieldSpec) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,6 +33,20 @@ class ReceivedBatch:
     frame_bytes: int
     compact: dict[str, Finishing]
     """For each image column that was sent as uint8 and still needs normalizing, how to do that."""
+
+    def row(self, row: int) -> "ReceivedBatch":
+        """One row as a batch of its own. The first row gets what concerns the whole request."""
+        only, is_first = slice(row, row + 1), row == 0
+        return replace(
+            self,
+            columns={name: column[only] for name, column in self.columns.items()},
+            ids=self.ids[only],
+            names=self.names[only],
+            bad=tuple(msgspec.structs.replace(bad, row=0) for bad in self.bad if bad.row == row),
+            warnings=self.warnings if is_first else (),
+            seconds=self.seconds if is_first else {},
+            frame_bytes=self.frame_bytes if is_first else 0,
+        )
 
     def normalized(self) -> "ReceivedBatch":
         if not self.compact:

@@ -29,8 +29,10 @@ class DatasetView:
         return self._loader.num_samples
 
     def __getitem__(self, index: int) -> Any:
+        sample = self._loader.sample(index)
+        # Counted afterwards, because a `for` loop ends by reading past the last sample.
         self._loader._count_sample_read()
-        return self._loader.sample(index)
+        return sample
 
     @property
     def classes(self) -> list[str] | None:
@@ -131,7 +133,7 @@ class Loader(feedline.Loader):
         if (is_reread or dataloader_workers()) and _is_random(self.recipe):
             warn(
                 "loader.dataset gives the same crops and augmentations in every pass, until the "
-                "loader's epoch changes. Iterate over the loader itself, which is also much "
+                "loader's epoch changes. Iterate over the loader itself, which is also "
                 "faster, or call loader.set_epoch() before each pass."
             )
 

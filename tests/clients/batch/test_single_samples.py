@@ -1,0 +1,136 @@
+"""Samples that are delivered one at a time are fetched in groups, which must change nothing."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+from feedline import FeedlineWarning, Field, Loader, RecipeError, SampleError, ops, presets
+from feedline._transport import grouping, session
+from feedline._transport.server_pool import ServerPool
+from support.batches import labels_only
+from support.records import Records, epoch_of
+from support.servers import eventually
+
+
+@pytest.fixture
+def request_sizes(monkeypatch):
+    sizes, fetch = [], ServerPool.fetch
+    monkeypatch.setattr(
+        ServerPool, "fetch", lambda pool, rows: sizes.append(len(rows)) or fetch(pool, rows)
+    )
+    return sizes
+
+
+def described(samples):
+    return [
+        (
+            (sample.ids, sample.names, sample.mask, sample.epoch),
+            [
+                (type(value), np.shape(value), np.asarray(value).tobytes())
+                for value in sample.values()
+            ],
+        )
+        for sample in samples
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"shared_memory": False}, {"transform": lambda s: s}])
+def test_groups_give_the_values_and_states_of_single_requests(
+    photos, server, request_sizes, options
+):
+    def run(**more):
+        recipe = presets.imagenet_train(photos, batch_size=None, size=48)
+        with Loader(recipe, server, **options, **more) as loader:
+            steps = [(described([each]), loader.state_dict()) for _ in range(2) for each in loader]
+            return steps, loader.stats()["samples"]
+
+    alone = run(prefetch=0)
+    assert set(request_sizes) == {1}
+    assert run() == alone
+    assert max(request_sizes) >= 8
+
+
+@pytest.mark.parametrize("steps", [[], [ops.Pad(0)], [ops.Ragged()]])
+def test_a_sample_takes_neither_shape_nor_type_from_its_neighbours(tmp_path, server, steps):
+    examples = [{"x": [number] * (1 + number % 3)} for number in range(40)]
+    examples[30] = {"x": [0.5]}
+    recipe = Records(tmp_path)(examples, Field("x", steps), batch_size=None)
+    alone = epoch_of(recipe, server, prefetch=0)
+    assert described(epoch_of(recipe, server)) == described(alone)
+
+
+def test_a_bad_sample_is_reported_at_its_own_step(tmp_path, server):
+    examples = [{"other" if number == 27 else "label": [number]} for number in range(40)]
+    recipe = Records(tmp_path)(examples, Field("label"), batch_size=None, on_error="raise")
+    seen = []
+    with Loader(recipe, server) as loader, pytest.raises(SampleError, match="Sample 27"):
+        seen.extend(sample.ids for sample in loader)
+    assert seen == list(range(27))
+    with pytest.warns(FeedlineWarning, match="#27") as caught:
+        kept = epoch_of(recipe.replace(on_error="skip"), server)
+    assert [sample.ids for sample in kept] == [*range(27), *range(28, 40)]
+    assert len(caught) == 1
+
+
+def test_a_samplers_error_comes_after_the_samples_before_it(photos, server):
+    seen = []
+    recipe = labels_only(photos, 40, batch_size=None)
+    with Loader(recipe, server, sampler=[*range(21), 99]) as loader:
+        with pytest.raises(RecipeError, match="99"):
+            seen.extend(sample.ids for sample in loader)
+        assert seen == list(range(21))
+
+
+def test_groups_are_limited_by_bytes_and_by_prefetch(photos, server, request_sizes, monkeypatch):
+    recipe = labels_only(photos, 100, batch_size=None)
+    with Loader(recipe, server, prefetch=16) as loader:
+        assert all(sum(request_sizes) <= count + 16 for count, _ in enumerate(loader, 1))
+    assert max(request_sizes) == 4
+    request_sizes.clear()
+    monkeypatch.setattr(grouping, "_MAX_GROUP_BYTES", 10 * 8)
+    assert len(epoch_of(recipe, server)) == 100
+    assert max(request_sizes) == 8
+
+
+def test_kept_samples_hold_no_shared_memory(photos, server, monkeypatch):
+    slots, view = [], session.SlotTable.view
+
+    def watched_view(table, slot):
+        slots.append(weakref.ref(memory := view(table, slot)))
+        return memory
+
+    monkeypatch.setattr(session.SlotTable, "view", watched_view)
+    recipe = presets.imagenet_eval(photos, batch_size=None, size=80, resize=80)
+    gc.disable()
+    try:
+        with Loader(recipe, server, sampler=range(24)) as loader:
+            kept = list(loader)
+            eventually(lambda: slots and all(slot() is None for slot in slots))
+    finally:
+        gc.enable()
+    assert len(kept) == 24
+
+
+def test_indexing_reads_ahead_only_in_a_run(photos, server, request_sizes):
+    recipe = labels_only(photos, 200, batch_size=8)
+    with Loader(recipe, server) as loader:
+        scattered = [7, 3, 150, 3, 3, 3, 20]
+        assert [loader.sample(index)["label"] for index in scattered] == scattered
+        assert request_sizes == [1] * len(scattered)
+        for run in (range(200), range(199, -1, -3), range(100)):
+            assert [loader.sample(index)["label"] for index in run] == list(run)
+        assert max(request_sizes) >= 8
+        loader.set_epoch(3)
+        assert loader.sample(100).epoch == 3
+
+
+def test_indexing_in_a_run_gives_each_epochs_own_crops(photos, server):
+    def read(**options):
+        with Loader(presets.imagenet_train(photos, batch_size=8, size=8), server, **options) as own:
+            first = described(map(own.sample, range(16)))
+            own.set_epoch(1)
+            return first + described(map(own.sample, range(16, 24)))
+
+    assert read() == read(prefetch=0)
