@@ -72,7 +72,7 @@ class Order:
             return self.rows(epoch, positions)[:, 2]
         wrapped = np.arange(positions.start, positions.stop) % self.count
         if self.count <= BLOCK_SIZE:
-            return self.rows(epoch, range(self.count))[wrapped, 2]
+            return self.ids(epoch, range(self.count)).take(wrapped)
         return self._compute_ids(epoch, np.zeros_like(wrapped), wrapped)
 
     def _compute_block(self, index: int, length: int) -> tuple[int, Rows]:
