@@ -26,19 +26,21 @@ pytestmark = pytest.mark.slow
 LAUNCHER = """
 import os, runpy, sys, time
 from pathlib import Path
+from feedline_loader.sources.files.source import FileSource
 from feedline_server.service import budget
 
 controls, sys.argv = Path(sys.argv[1]), sys.argv[4:]
 
-def stall(event, arguments):
-    while event == "open" and "stalling" in str(arguments[0]) and (controls / "stall").exists():
+def stall(source, ids, columns, read=FileSource.read):
+    while b"stalling" in source._folder and (controls / "stall").exists():
         time.sleep(0.05)
+    return read(source, ids, columns)
 
 def override(name):
     real, file = getattr(budget, name), controls / name
     setattr(budget, name, lambda *a: int(file.read_text()) if file.exists() else real(*a))
 
-sys.addaudithook(stall)
+FileSource.read = stall
 override("free_bytes")
 override("spare_threads")
 runpy.run_module("feedline_server", run_name="__main__")
