@@ -52,10 +52,10 @@ class Scan(NamedTuple):
 
 class Spliced(NamedTuple):
     files: list[Any]
-    origins: NDArray[np.int64]
-    """Where each new file's top left corner is in its original image."""
+    kept: NDArray[np.int64]
+    """The (top, left, bottom, right) of the original image that each new file holds."""
     is_plain: NDArray[np.bool_]
-    """Whether each new file is an intact JPEG that simplejpeg decodes upright."""
+    """Whether each new file is an intact JPEG that is stored upright."""
 
 
 def scan(
@@ -70,11 +70,16 @@ def scan(
 
 
 def splice(
-    files: list[Any], entry_points: EntryPoints, windows: NDArray[np.int64], exif: bool
+    files: list[Any],
+    entry_points: EntryPoints,
+    sizes: NDArray[np.int64],
+    windows: NDArray[np.int64],
+    exif: bool,
 ) -> Spliced:
     """Files that decode to the same pixels within `windows`, and hold little else."""
-    origins, is_plain = np.zeros((len(files), 2), np.int64), np.zeros(len(files), bool)
+    kept, is_plain = np.zeros((len(files), 4), np.int64), np.zeros(len(files), bool)
+    kept[:, 2:] = sizes
     if HAS_EXTENSION:
         windows = np.ascontiguousarray(windows)
-        files = _splice.splice(files, entry_points, windows, exif, origins, is_plain)
-    return Spliced(files, origins, is_plain)
+        files = _splice.splice(files, entry_points, windows, exif, kept, is_plain)
+    return Spliced(files, kept, is_plain)

@@ -158,7 +158,7 @@ static bool copy_mcus(Splicer *splicer, Span rows, Span columns) {
 
 /* Finds the MCUs that hold the upright window. Returns false if the window is not in the image. */
 static bool choose_spans(const Jpeg *jpeg, const int64_t window[4], Span spans[2],
-                         int64_t origin[2]) {
+                         int64_t kept[4]) {
     /* For each orientation, whether the upright y and x axes run against the stored ones. */
     static const bool reversed[9][2] = {[2] = {0, 1}, [3] = {1, 1}, [4] = {1, 0},
                                         [6] = {0, 1}, [7] = {1, 1}, [8] = {1, 0}};
@@ -176,7 +176,8 @@ static bool choose_spans(const Jpeg *jpeg, const int64_t window[4], Span spans[2
         if (end < begin + MIN_SIDE) end = begin + MIN_SIDE;
         if (end > size) end = size;
         spans[axis] = (Span){begin / mcu, (end - 1) / mcu + 1, end - begin};
-        origin[upright] = is_reversed ? size - end : begin;
+        kept[upright] = is_reversed ? size - end : begin;
+        kept[upright + 2] = kept[upright] + end - begin;
     }
     return true;
 }
@@ -240,9 +241,9 @@ static void put_stuffed(Output *output, const uint8_t *at, const uint8_t *end) {
 }
 
 size_t splice_jpeg(Workspace *work, const Jpeg *jpeg, const EntryPoint *points,
-                   const int64_t window[4], int64_t origin[2], uint8_t *data, size_t capacity) {
+                   const int64_t window[4], int64_t kept[4], uint8_t *data, size_t capacity) {
     Span spans[2];
-    if (!choose_spans(jpeg, window, spans, origin) ||
+    if (!choose_spans(jpeg, window, spans, kept) ||
         (spans[0].pixels == jpeg->size[0] && spans[1].pixels == jpeg->size[1]))
         return 0;
     /* The workspace holds the input's bits, and after their padding the output's. */

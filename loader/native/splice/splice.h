@@ -114,11 +114,22 @@ static inline size_t entry_point_count(size_t file_bytes) {
 /* Reads every code, and fills `points`, which has room for `count` entry points. */
 Outcome scan_jpeg(Workspace *work, const Jpeg *jpeg, EntryPoint *points, size_t count);
 
-/* Writes a JPEG that holds `window` (top, left, bottom, right) and a margin, and sets `origin` to
- * the position of its top left corner. Both are in the upright image. Returns the JPEG's size, or 0
- * if the file must be decoded as it is. Wrong entry points cause no invalid memory access. */
+/* Writes a JPEG that holds `window` (top, left, bottom, right) and a margin, and sets `kept` to the
+ * rectangle that it holds. Both are in the upright image. Returns the JPEG's size, or 0 if the file
+ * must be decoded as it is. Wrong entry points cause no invalid memory access. */
 size_t splice_jpeg(Workspace *work, const Jpeg *jpeg, const EntryPoint *points,
-                   const int64_t window[4], int64_t origin[2], uint8_t *output, size_t capacity);
+                   const int64_t window[4], int64_t kept[4], uint8_t *output, size_t capacity);
+
+/* A contiguous image with 1 or 3 channels. */
+typedef struct {
+    uint8_t *data;
+    size_t height, width, channels;
+} Pixels;
+
+/* Finds libjpeg among the dependencies of a shared library that is already loaded. */
+bool load_libjpeg(const char *dependent);
+/* Returns false if libjpeg is not loaded or fails, or if the JPEG has another size. */
+bool decode_jpeg(Bytes file, Pixels pixels);
 
 typedef struct {
     uint64_t low, high;

@@ -5,6 +5,7 @@ import simplejpeg
 from feedline import ops
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
+from feedline_loader.images import libjpeg
 from feedline_loader.images.inspection import inspect_image
 from feedline_loader.images.prepare import prepare
 from feedline_loader.images.splicing import Outcome, scan, splice
@@ -50,7 +51,7 @@ def test_a_spliced_crop_has_the_pixels_of_an_ordinary_decode(seed, op):
 
     points, outcomes, _ = scan(files)
     assert set(outcomes) == {Outcome.INTACT}
-    spliced = splice(files, points, job.window_to_decode(), op.exif).files
+    spliced = splice(files, points, job.sizes, job.window_to_decode(), op.exif).files
     assert sum(new is not old for new, old in zip(spliced, files, strict=True)) > len(files) / 2
 
 
@@ -58,10 +59,24 @@ def test_a_spliced_crop_has_the_pixels_of_an_ordinary_decode(seed, op):
 @pytest.mark.parametrize("corner", [(0, 0), (0, 300), (200, 0), (200, 300), (101, 150)])
 def test_a_spliced_file_is_a_valid_jpeg_of_little_more_than_the_crop(jpeg, corner):
     window = np.array([[*corner, corner[0] + 100, corner[1] + 100]])
-    (file,), _, is_plain = splice([jpeg], scan([jpeg]).entry_points, window, True)
+    files, kept, is_plain = splice([jpeg], scan([jpeg]).entry_points, [300, 400], window, True)
+    pixels, (file,) = simplejpeg.decode_jpeg(files[0], strict=True), files
     assert is_plain.all()
-    assert max(simplejpeg.decode_jpeg(file, strict=True).shape) <= 100 + 16 + 4
+    assert max(pixels.shape) <= 100 + 16 + 4
+    # This fails if Pillow's wheels stop linking libjpeg-turbo as a shared library.
+    assert np.array_equal(libjpeg.decode(files, kept[:, 2:] - kept[:, :2], 3), [pixels])
     assert len(file) < len(jpeg) / 6
+
+
+def test_libjpeg_refuses_a_wrong_size_or_a_broken_file():
+    assert libjpeg.decode([JPEG], np.array([[300, 399]]), 3) is None
+    assert libjpeg.decode([JPEG[:100]], np.array([[300, 400]]), 3) is None
+
+
+def test_dali_decodes_the_crops_if_pillow_lacks_libjpeg_turbo(monkeypatch):
+    monkeypatch.setattr(libjpeg, "IS_AVAILABLE", False)
+    job = crop_job([JPEG, RESTARTS], lambda size: (99, 77, 222, 333), ops.Decode())
+    assert_engines_match_an_ordinary_decode(job)
 
 
 def without_an_interval(jpeg):

@@ -1,6 +1,6 @@
 """Getting a job's pixels for the tuned CPU engine: from the cache, or by decoding only the crops.
 
-simplejpeg, which is libjpeg-turbo, decodes the spliced JPEGs. DALI decodes all other images.
+libjpeg-turbo decodes the upright baseline JPEGs. DALI decodes all other images.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from simplejpeg import decode_jpeg
 
 from feedline_loader.engines.cpu.cache import CacheOwner, ImageCache
 from feedline_loader.engines.cpu.reduced import decode_reduced, reduction_factors, scale_down
@@ -17,6 +16,7 @@ from feedline_loader.engines.cpu.transform import resample_to_uint8
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import PipelinePool
 from feedline_loader.engines.scanner import Scanner
+from feedline_loader.images import libjpeg
 from feedline_loader.images.jpeg import pixels_depend_on_window
 from feedline_loader.images.splicing import EntryPoints, splice
 from feedline_loader.planning.steps import Array, ImageJob, Points, Rects, Resample, areas, rects
@@ -137,25 +137,21 @@ class CachedDecoder:
             else:
                 plan.factors[row] = 1
         if (rest := np.flatnonzero(plan.factors[rows] == 1)).size:
-            chosen = rows[rest].tolist()
-            files, points = _take(plan.job.images, chosen), _take(plan.entry_points, chosen)
-            decoded, origins[rest] = self._decode_crops(
-                plan.op, files, points, plan.windows[chosen]
-            )
+            decoded, origins[rest] = self._decode_crops(plan, rows[rest])
             _scatter(decoded, images, rest.tolist())
         return images, origins
 
-    def _decode_crops(
-        self, op: Decode, files: list[Any], entry_points: EntryPoints, windows: Rects
-    ) -> tuple[list[Any], Points]:
-        files, origins, is_plain = splice(files, entry_points, windows, op.exif)
+    def _decode_crops(self, plan: DecodePlan, chosen: Array) -> tuple[list[Any], Points]:
+        op, windows, rows = plan.op, plan.windows[chosen], chosen.tolist()
+        files, points = _take(plan.job.images, rows), _take(plan.entry_points, rows)
+        files, kept, is_plain = splice(files, points, plan.job.sizes[chosen], windows, op.exif)
         images: list[Any] = [None] * len(files)
-        rows, colours = np.flatnonzero(is_plain).tolist(), "RGB" if op.channels == 3 else "GRAY"
-        try:
-            plain = [decode_jpeg(file, colours, strict=False) for file in _take(files, rows)]
+        origins, rows = kept[:, :2], np.flatnonzero(is_plain).tolist()
+        sizes = (kept[:, 2:] - origins)[is_plain]
+        if plain := libjpeg.decode(_take(files, rows), sizes, op.channels):
             _scatter(plain, images, rows)
-        except ValueError:
-            is_plain[:] = False  # DALI, not simplejpeg, decides whether a file is a bad sample.
+        else:
+            is_plain[:] = False  # DALI decides whether a file is a bad sample.
         if rows := np.flatnonzero(~is_plain).tolist():
             inside = windows[rows] - rects(origins[rows], origins[rows])
             with decode_windows(self._pool, op, _take(files, rows), inside) as (decoded,):

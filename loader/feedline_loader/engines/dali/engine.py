@@ -11,7 +11,7 @@ from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory, split_rows
 from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.splicing import Spliced, splice
-from feedline_loader.planning.steps import ImageJob, Output, Rects, areas
+from feedline_loader.planning.steps import ImageJob, Output, areas
 from feedline_loader.storage.entry_point_store import EntryPointStore
 
 
@@ -39,9 +39,9 @@ class DaliEngine(DaliDecodingEngine):
         def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
             windows, channels = job.window_to_decode(), job.decode.channels if job.decode else 0
             if job.decode:
-                files = list(job.images)
+                files, exif = list(job.images), job.decode.exif
                 points = self._scanner.entry_points(files)
-                job = _job_on_spliced(job, splice(files, points, windows, job.decode.exif), windows)
+                job = _job_on_spliced(job, splice(files, points, job.sizes, windows, exif))
             row_bytes = areas(windows[:, 2:] - windows[:, :2]) * channels
             max_bytes = self._memory.capacity // self._max_in_flight
             with self._in_flight:
@@ -56,12 +56,10 @@ class DaliEngine(DaliDecodingEngine):
         return self._max_in_flight
 
 
-def _job_on_spliced(job: ImageJob, spliced: Spliced, windows: Rects) -> ImageJob:
-    """The same job on the smaller files. Each is known to reach as far as its window."""
+def _job_on_spliced(job: ImageJob, spliced: Spliced) -> ImageJob:
+    origins = spliced.kept[:, :2]
     views = {
-        name: replace(
-            view, steps=(view.first_resample.relative_to(spliced.origins), *view.steps[1:])
-        )
+        name: replace(view, steps=(view.first_resample.relative_to(origins), *view.steps[1:]))
         for name, view in job.views.items()
     }
-    return ImageJob(spliced.files, job.decode, views, windows[:, 2:] - spliced.origins)
+    return ImageJob(spliced.files, job.decode, views, spliced.kept[:, 2:] - origins)
