@@ -106,8 +106,7 @@ def _has_gpu_device() -> bool:
 def _check_dali_runs(config: DeviceConfig) -> None:
     inputs = {"values": np.zeros((1, 1), np.uint8)}
     try:
-        with PipelinePool(config).run(lambda nodes: [(nodes["values"].gpu() + 1).cpu()], inputs):
-            pass
+        PipelinePool(config).run(lambda nodes: [(nodes["values"].gpu() + 1).cpu()], inputs)
     except (RuntimeError, EngineFailure) as error:
         raise ServerError(
             f"DALI cannot run on the GPU ({error}); for a driver older than CUDA 13, install the "

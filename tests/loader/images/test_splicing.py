@@ -32,9 +32,8 @@ def crop_job(files, windows_of, op):
 
 def assert_engines_match_an_ordinary_decode(job):
     windows, pool = job.window_to_decode(), PipelinePool(DeviceConfig(1))
-    with decode_windows(pool, job.decode, job.images, windows) as (decoded,):
-        step = job.views[""].first_resample.relative_to(windows[:, :2])
-        expected = step.crop_to_window(decoded)
+    step = job.views[""].first_resample.relative_to(windows[:, :2])
+    expected = step.crop_to_window(decode_windows(pool, job.decode, job.images, windows))
     for engine in ENGINES:
         for row, image in enumerate(run_job(engine, job)):
             assert np.array_equal(image, expected[row]), (engine, row, job.sizes[row], windows[row])

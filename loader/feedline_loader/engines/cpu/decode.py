@@ -154,8 +154,7 @@ class CachedDecoder:
             is_plain[:] = False  # DALI decides whether a file is a bad sample.
         if rows := np.flatnonzero(~is_plain).tolist():
             inside = windows[rows] - rects(origins[rows], origins[rows])
-            with decode_windows(self._pool, op, _take(files, rows), inside) as (decoded,):
-                _scatter(decoded, images, rows)
+            _scatter(decode_windows(self._pool, op, _take(files, rows), inside), images, rows)
             origins[rows] = windows[rows, :2]
         return images, origins
 

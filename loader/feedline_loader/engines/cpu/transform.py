@@ -78,8 +78,7 @@ def _apply_groups(
             ]
         else:
             job = _graph_job(images, group, OutputFormat.uint8(images[0].shape[2]))
-            with graph_results(pool, job, key=(*path, index)) as (results,):
-                images = [image.copy() for image in results]
+            images = list(graph_results(pool, job, key=(*path, index))[0])
     return images
 
 

@@ -1,7 +1,6 @@
 """Decoding with DALI. Only each image's window, the rectangle that the job reads, is decoded."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,15 +52,13 @@ def decoder_node(nodes: Nodes, op: Decode, config: DeviceConfig) -> Any:
     )
 
 
-@contextmanager
 def decode_windows(
     pool: PipelinePool, op: Decode, files: Sequence[Any], windows: Rects
-) -> Iterator[list[list[Array]]]:
-    """Run a pipeline whose only output is the decoded windows, in host memory."""
+) -> list[Array]:
+    """The decoded windows, which share one buffer in host memory."""
     inputs = decoder_inputs(files, windows)
-    running = pool.run(lambda nodes: [decoder_node(nodes, op, pool.config).cpu()], inputs, key=op)
-    with running as (images,):
-        yield [list(images)]
+    (images,) = pool.run(lambda nodes: [decoder_node(nodes, op, pool.config).cpu()], inputs, key=op)
+    return list(images)
 
 
 def _bisect_undecodable(pool: PipelinePool, job: ImageJob) -> list[int]:
@@ -69,8 +66,8 @@ def _bisect_undecodable(pool: PipelinePool, job: ImageJob) -> list[int]:
     if job.decode is None:
         return []
     try:
-        with decode_windows(pool, job.decode, job.images, job.window_to_decode()):
-            return []
+        decode_windows(pool, job.decode, job.images, job.window_to_decode())
+        return []
     except EngineFailure:
         if len(job) == 1:
             return [0]

@@ -5,7 +5,6 @@ The input `name` of a step is called "<view index>.<step index>.<name>" in the g
 """
 
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -39,14 +38,11 @@ def run_graph(
     pool: PipelinePool, job: ImageJob, outputs: dict[str, Output], key: Hashable = None
 ) -> None:
     """Run a job and copy each view's images into its output."""
-    with graph_results(pool, job, key) as results:
-        for name, images in zip(job.views, results, strict=True):
-            _copy_images(images, outputs[name])
+    for name, images in zip(job.views, graph_results(pool, job, key), strict=True):
+        _copy_images(images, outputs[name])
 
 
-def graph_results(
-    pool: PipelinePool, job: ImageJob, key: Hashable
-) -> AbstractContextManager[list[Output]]:
+def graph_results(pool: PipelinePool, job: ImageJob, key: Hashable) -> list[Output]:
     """Run a job, with one output per view. Jobs with the same `key` must have the same steps."""
     inputs = graph_inputs(job)
     # A pipeline has one fixed output format, and a field's format differs when it is requested

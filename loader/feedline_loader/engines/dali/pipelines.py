@@ -6,8 +6,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,11 +81,8 @@ class PipelinePool:
         with _pools_lock:
             _pools.add(self)
 
-    @contextmanager
-    def run(
-        self, define: DefineGraph, inputs: Inputs, key: Hashable = None
-    ) -> Iterator[list[Output]]:
-        """Yield each output's images. They share one buffer, so copy any image that is to be kept.
+    def run(self, define: DefineGraph, inputs: Inputs, key: Hashable = None) -> list[Output]:
+        """Each output's images. They share one buffer, which any one of them keeps in memory.
 
         Calls with the same `key` share pipelines, so they must define the same graph.
         """
@@ -109,7 +106,7 @@ class PipelinePool:
             )
             raise EngineFailure(str(error), failed_file) from None
         idle.append((pipeline, time.monotonic()))
-        yield [_as_arrays(output) for output in outputs]
+        return [_as_arrays(output) for output in outputs]
 
     def drop_unused_since(self, cutoff: float) -> int:
         dropped = 0

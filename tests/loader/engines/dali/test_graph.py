@@ -15,5 +15,5 @@ def test_dali_still_has_the_private_split_and_merge_operators():
         "values": np.array([[1], [2], [3], [4]], np.int32),
         "predicate": np.array([False, True, True, False]),
     }
-    with PipelinePool(DeviceConfig(1)).run(define, inputs) as (merged,):
-        assert np.concatenate(merged).tolist() == [-1, 20, 30, -4]
+    (merged,) = PipelinePool(DeviceConfig(1)).run(define, inputs)
+    assert np.concatenate(merged).tolist() == [-1, 20, 30, -4]

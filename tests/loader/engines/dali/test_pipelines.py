@@ -30,8 +30,7 @@ Image.new("RGB", (4000, 3000)).save(file, "JPEG")
 def decode(rows, large_rows):
     windows = np.tile([0, 0, 8, 8], (rows, 1))
     windows[large_rows, 2:] = 3000, 4000
-    with decode_windows(pool, Decode(), [file.getvalue()] * rows, windows):
-        pass
+    decode_windows(pool, Decode(), [file.getvalue()] * rows, windows)
 
 decode(4, [])
 before = psutil.Process().memory_info().rss
@@ -46,21 +45,17 @@ def add_one(nodes):
 
 
 def run_values(pool, define=add_one, key=None):
-    with pool.run(define, VALUES, key) as (values,):
-        return values.tolist()
+    return pool.run(define, VALUES, key)[0].tolist()
 
 
 def test_running_out_of_memory_is_not_blamed_on_an_image():
     inputs = {"shape": np.array([[2**26, 2**26]], np.int32)}
-    running = PipelinePool(DeviceConfig(1)).run(
-        lambda nodes: [fn.zeros(shape=nodes["shape"])], inputs
-    )
-    with pytest.raises(ServerError, match="out of memory"), running:
-        pass
+    with pytest.raises(ServerError, match="out of memory"):
+        PipelinePool(DeviceConfig(1)).run(lambda nodes: [fn.zeros(shape=nodes["shape"])], inputs)
 
 
 @pytest.mark.parametrize("bottoms", [(9, 9, 9), (9, 4, 7)], ids=["one size", "several sizes"])
-def test_decoded_windows_outlive_the_next_call(bottoms):
+def test_decoded_windows_outlive_later_calls_and_their_pipeline(bottoms):
     images = np.random.default_rng(0).integers(0, 256, (3, 9, 8, 3), np.uint8)
     buffers = [io.BytesIO() for _ in images]
     for image, buffer in zip(images, buffers, strict=True):
@@ -72,13 +67,13 @@ def test_decoded_windows_outlive_the_next_call(bottoms):
     ]
     windows = np.array([(1, 2, bottom, 8) for bottom in bottoms])
     pool = PipelinePool(DeviceConfig(1))
-    # The pool lends the pipeline again while its results are still being read.
-    with (
-        decode_windows(pool, Decode(), files, windows) as (decoded,),
-        decode_windows(pool, Decode(), files[::-1], windows),
-    ):
-        for window, image, bottom in zip(decoded, images, bottoms, strict=True):
-            np.testing.assert_array_equal(window, image[1:bottom, 2:])
+    decoded = decode_windows(pool, Decode(), files, windows)
+    for _ in range(3):
+        decode_windows(pool, Decode(), files[::-1], windows)
+        decode_windows(pool, Decode(), files[::-1], windows)
+        assert drop_idle_pipelines(0)
+    for window, image, bottom in zip(decoded, images, bottoms, strict=True):
+        np.testing.assert_array_equal(window, image[1:bottom, 2:])
 
 
 def test_an_idle_pipeline_runs_while_another_is_being_built():
