@@ -120,7 +120,7 @@ class ImagePlan:
         must be passed in `inputs`.
 
         A step that moves pixels must give its `transform`. If `host` is given, the tuned CPU
-        engine calls it instead of DALI, with each image and that image's row of the inputs.
+        engine calls it instead of DALI, with each image and then its row of each input, in order.
         """
         self._steps.append(GraphStep(build, inputs, host))
         if transform is not None:

@@ -72,10 +72,7 @@ def _apply_groups(
         elif isinstance(step := group[0], Branch):
             images = _apply_branch(pool, (*path, index), images, step)
         elif isinstance(step, GraphStep) and step.host is not None:
-            images = [
-                step.host(image, **{name: values[row] for name, values in step.inputs.items()})
-                for row, image in enumerate(images)
-            ]
+            images = list(map(step.host, images, *step.inputs.values()))
         else:
             job = _graph_job(images, group, OutputFormat.uint8(images[0].shape[2]))
             images = list(graph_results(pool, job, key=(*path, index))[0])

@@ -1,6 +1,8 @@
 """Passing values and images to and from DALI, Pillow and the C kernel."""
 
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,9 +29,14 @@ def run_pillow(function: Callable[[Image.Image], Image.Image], image: Array) -> 
 
 
 def run_kernel(function_name: str, image: Array, *arguments: Any) -> Array:
-    # Imported late, because the kernel may not be built and only the tuned CPU engine needs it.
+    output = np.empty(image.shape, np.uint8)
+    getattr(_import_kernel(), function_name)(np.ascontiguousarray(image), output, *arguments)
+    return output
+
+
+@cache
+def _import_kernel() -> ModuleType:
+    """Imported late, because the kernel may not be built and only the tuned CPU engine needs it."""
     from feedline_loader.engines.cpu import _kernel
 
-    output = np.empty(image.shape, np.uint8)
-    getattr(_kernel, function_name)(np.ascontiguousarray(image), output, *arguments)
-    return output
+    return _kernel

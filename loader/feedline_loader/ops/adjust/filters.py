@@ -42,7 +42,7 @@ def sharpen(plan: ImagePlan, factor: ArrayLike) -> None:
         )
         return floor_to_uint8(images - detail + factor * detail)
 
-    def host(image: Array, factor: float, **_: Array) -> Array:
+    def host(image: Array, factor: float, *_: Array) -> Array:
         return run_pillow(lambda picture: ImageEnhance.Sharpness(picture).enhance(factor), image)
 
     height, width = plan.size.T

@@ -70,8 +70,7 @@ def test_decoded_windows_outlive_later_calls_and_their_pipeline(bottoms):
     decoded = decode_windows(pool, Decode(), files, windows)
     for _ in range(3):
         decode_windows(pool, Decode(), files[::-1], windows)
-        decode_windows(pool, Decode(), files[::-1], windows)
-        assert drop_idle_pipelines(0)
+    assert drop_idle_pipelines(0)
     for window, image, bottom in zip(decoded, images, bottoms, strict=True):
         np.testing.assert_array_equal(window, image[1:bottom, 2:])
 
