@@ -66,7 +66,7 @@ def _parse_orientations(tiff: bytes) -> list[int] | None:
             return None
         if tag == ExifTags.Base.Orientation:
             (value,) = struct.unpack_from(order + "H", field)
-            if (kind, count) != (_SHORT_TYPE, 1) or not 1 <= value <= 8:
+            if (kind, count) != (_SHORT_TYPE, 1) or value > 8:
                 return None
-            values.append(value)
+            values.append(value or 1)  # Pillow and DALI both take 0 as upright.
     return values

@@ -27,9 +27,9 @@ static int exif_orientation(Bytes tiff) {
         if (bytes > 4 && read32(entry + 8) + bytes > tiff.size) return AMBIGUOUS;
         if (read16(entry) == ORIENTATION_TAG) {
             uint32_t value = read16(entry + 8);
-            if (orientation || type != SHORT_TYPE || count != 1 || value < 1 || value > 8)
-                return AMBIGUOUS;
-            orientation = (int)value;
+            if (orientation || type != SHORT_TYPE || count != 1 || value > 8) return AMBIGUOUS;
+            /* 0 is invalid but common, and Pillow and DALI both take it as upright. */
+            orientation = value ? (int)value : 1;
         }
     }
     return orientation;

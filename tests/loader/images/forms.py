@@ -83,6 +83,8 @@ def passthrough_forms():
         "jpeg upright in xmp": with_segments(
             JPEG, b"http://ns.adobe.com/xap/1.0/\0<tiff:Orientation>1</tiff:Orientation>"
         ),
+        "jpeg orientation 0": encoded(PHOTO, exif=exif_with(0)),
+        "jpeg orientation 0 over xmp": encoded(PHOTO, xmp=XMP % 6, exif=exif_with(0)),
         "jpeg multi-picture": encoded(PHOTO, "MPO", save_all=True, append_images=[picture(1)]),
         "png": encoded(PHOTO, "PNG"),
         "png 1x1": encoded(PHOTO.resize((1, 1)), "PNG"),
@@ -114,7 +116,6 @@ def all_forms():
         "jpeg xmp turned": encoded(PHOTO, xmp=XMP % 6),
         "jpeg exif over xmp": encoded(PHOTO, xmp=XMP % 6, exif=exif_with(3)),
         "jpeg two exifs": with_segments(JPEG, exif_with(6), exif_with(3)),
-        "jpeg orientation 0": encoded(PHOTO, exif=exif_with(0)),
         "jpeg orientation 9": encoded(PHOTO, exif=exif_with(9)),
         "jpeg orientation as long": with_segments(JPEG, long_orientation),
         "jpeg exif cut short": with_segments(JPEG, exif_with(6)[:20]),
