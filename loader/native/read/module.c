@@ -154,12 +154,10 @@ static PyObject *column_of(const Batch *batch, Py_ssize_t column, PyObject *memo
 }
 
 static PyObject *read_batch(Batch *batch, PyObject *memory) {
-    if (!batch->keys || can_verify_records) {
-        Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t index = 0; index < batch->row_count; index++)
-            batch->rows[index].is_read = read_row(batch, index);
-        Py_END_ALLOW_THREADS
-    }
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t index = 0; index < batch->row_count; index++)
+        batch->rows[index].is_read = read_row(batch, index);
+    Py_END_ALLOW_THREADS
     PyObject *unread = PyList_New(0);
     for (Py_ssize_t index = 0; unread && index < batch->row_count; index++) {
         if (batch->rows[index].is_read) continue;

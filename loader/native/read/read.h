@@ -25,7 +25,6 @@ bool read_exactly(int fd, uint8_t *to, size_t size, int64_t offset);
 
 /* Finds the payload of a TFRecord record, if its checksums are right and match the index's. */
 bool verify_record(Bytes record, uint32_t checksum, Bytes *payload);
-extern const bool can_verify_records; /* false on processors other than x86-64 */
 
 /* example.c */
 

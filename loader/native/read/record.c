@@ -4,6 +4,20 @@
 #ifdef __x86_64__
 #include <nmmintrin.h>
 
+#define USES_CRC __attribute__((target("sse4.2")))
+#define HAS_CRC __builtin_cpu_supports("sse4.2")
+#define add_word _mm_crc32_u64
+#define add_byte _mm_crc32_u8
+#else /* DALI runs only on x86-64 and 64-bit ARM. */
+#include <arm_acle.h>
+#include <sys/auxv.h>
+
+#define USES_CRC __attribute__((target("+crc")))
+#define HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#define add_word __crc32cd
+#define add_byte __crc32cb
+#endif
+
 enum { LENGTH_BYTES = 8, HEADER_BYTES = 12, FOOTER_BYTES = 4, MIN_SPLIT_BYTES = 16384 };
 
 /* CRCs are polynomials over GF(2), with the coefficient of x^0 in the highest bit. */
@@ -32,39 +46,31 @@ static uint64_t word_at(const uint8_t *at) {
     return word;
 }
 
-__attribute__((target("sse4.2"))) static uint32_t masked_crc(Bytes rest) {
+USES_CRC static uint32_t masked_crc(Bytes rest) {
     uint64_t crc = UINT32_MAX;
     if (rest.size >= MIN_SPLIT_BYTES) {
-        /* The instruction has a latency of three cycles, so run it on three parts at once. */
+        /* The instruction takes up to three cycles, so run it on three parts at once. */
         const size_t part = rest.size / 24 * 8;
         uint64_t second = 0, third = 0;
         for (const uint8_t *at = rest.data; at < rest.data + part; at += 8) {
-            crc = _mm_crc32_u64(crc, word_at(at));
-            second = _mm_crc32_u64(second, word_at(at + part));
-            third = _mm_crc32_u64(third, word_at(at + 2 * part));
+            crc = add_word(crc, word_at(at));
+            second = add_word(second, word_at(at + part));
+            third = add_word(third, word_at(at + 2 * part));
         }
         const uint32_t factor = factor_for(part);
         crc = multiply(multiply(crc, factor) ^ second, factor) ^ third;
         rest = skip(rest, 3 * part);
     }
-    for (; rest.size >= 8; rest = skip(rest, 8)) crc = _mm_crc32_u64(crc, word_at(rest.data));
-    for (; rest.size; rest = skip(rest, 1)) crc = _mm_crc32_u8(crc, *rest.data);
+    for (; rest.size >= 8; rest = skip(rest, 8)) crc = add_word(crc, word_at(rest.data));
+    for (; rest.size; rest = skip(rest, 1)) crc = add_byte(crc, *rest.data);
     const uint32_t result = ~(uint32_t)crc;
     return (result >> 15 | result << 17) + 0xA282EAD8;
 }
 
 bool verify_record(Bytes record, uint32_t checksum, Bytes *payload) {
-    if (record.size < HEADER_BYTES + FOOTER_BYTES || !__builtin_cpu_supports("sse4.2"))
-        return false;
+    if (record.size < HEADER_BYTES + FOOTER_BYTES || !HAS_CRC) return false;
     *payload = (Bytes){record.data + HEADER_BYTES, record.size - HEADER_BYTES - FOOTER_BYTES};
     return word_at(record.data) == payload->size &&
            little32(record.data + LENGTH_BYTES) == masked_crc((Bytes){record.data, LENGTH_BYTES}) &&
            little32(payload->data + payload->size) == checksum && masked_crc(*payload) == checksum;
 }
-
-const bool can_verify_records = true;
-#else
-bool verify_record(Bytes record, uint32_t checksum, Bytes *payload) { return false; }
-
-const bool can_verify_records = false;
-#endif

@@ -16,8 +16,6 @@ from feedline_loader.storage.spans import read_spans
 from support.file_sources import touch
 from support.tfrecords import plain
 
-on_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="C checks records only on x86")
-
 
 @pytest.fixture
 def roots(tmp_path):
@@ -93,7 +91,6 @@ def test_files_beyond_a_limit_are_left_unread(roots, tmp_path):
     assert contents(paths, roots, DataLimits(max_batch_bytes=11)) == [b"data/a", None, None]
 
 
-@on_x86
 def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     rng = np.random.default_rng(0)
     images = [rng.bytes(size) for size in (*range(9), *range(16_330, 16_390), 1_000_003)]
@@ -103,7 +100,6 @@ def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     assert plain(rows.columns) == [images, [[7]] * len(images), [None] * len(images)]
 
 
-@on_x86
 def test_a_record_with_a_flipped_bit_is_left_unread(tmp_path):
     record = frame_record(encode_example({"image": bytes(30_000)}))
     places = [*range(14), *range(14, len(record), 1000), *range(len(record) - 30, len(record))]
