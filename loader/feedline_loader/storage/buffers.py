@@ -3,6 +3,7 @@
 import time
 import weakref
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +22,23 @@ def borrow_buffer(size: int) -> memoryview:
     if size > _MAX_POOLED_BYTES:
         _idle_buffers.clear()  # Memory is at its peak now, so keep nothing in reserve.
         return np.empty(size, np.uint8).data
-    try:
-        block = _idle_buffers.pop()
-    except IndexError:
-        block = None
-    if block is None or block.size < size:
-        # Allocate extra: batches differ in size, and pages that are never touched cost nothing.
-        block = np.empty(2 * size, np.uint8)
+    block = _take_block(size)
     view = block[:size]
     weakref.finalize(view, _idle_buffers.append, block).atexit = False
     return view.data
+
+
+def _take_block(size: int) -> NDArray[np.uint8]:
+    with suppress(IndexError):  # Other threads may empty the pool meanwhile.
+        for _ in range(len(_idle_buffers)):
+            block = _idle_buffers.pop()
+            # A few masks or substitutes must not hold a whole batch's buffer, because
+            # --read-memory counts only the bytes that were read.
+            if size <= block.size <= 4 * size:
+                return block
+            _idle_buffers.appendleft(block)
+    # Allocate extra: batches differ in size, and pages that are never touched cost nothing.
+    return np.empty(2 * size, np.uint8)
 
 
 def free_idle_buffers() -> bool:

@@ -3,6 +3,7 @@
 import os
 import time
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -115,7 +116,20 @@ def test_a_version_is_the_same_without_the_extension(roots, tmp_path, monkeypatc
     assert fast == [versions.current_version(roots, path) for path in paths]
 
 
-def test_a_buffer_is_reused_only_after_its_last_slice_and_is_freed_when_idle(monkeypatch):
+@pytest.fixture
+def empty_pool(monkeypatch):
+    monkeypatch.setattr(buffers, "_idle_buffers", deque(maxlen=8))
+
+
+def test_a_small_read_does_not_hold_a_large_buffer(empty_pool):
+    large = buffers.borrow_buffer(1 << 20).obj.base
+    small = buffers.borrow_buffer(1000).obj.base
+    assert small is not large
+    assert buffers.borrow_buffer(1 << 20).obj.base is large
+    assert buffers.borrow_buffer(1000).obj.base is small
+
+
+def test_a_buffer_is_reused_after_its_last_slice_and_is_freed_when_idle(empty_pool, monkeypatch):
     part = buffers.borrow_buffer(1000)[5:9]
     block, other = weakref.ref(part.obj.base), buffers.borrow_buffer(1000)
     assert other.obj.base is not block()
