@@ -14,8 +14,9 @@ from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -36,11 +37,12 @@ JOIN_TIMEOUT_SECONDS = 10
 _MIN_GROUPS_AHEAD = 4
 
 
-class _PendingStep(NamedTuple):
+@dataclass(slots=True)
+class _PendingStep:
     step: Step
     reply: Future[ReceivedBatch]
-    collated: Future[Any] | None
-    """Set by the transform thread, if there is one."""
+    collated: Future[Any] | None = None
+    """Set once the step has been given to the transform thread, if there is one."""
 
 
 _Window = Generator[_PendingStep, None, None]
@@ -170,13 +172,15 @@ class Prefetcher:
                 if not requests:
                     break
                 while len(requests[0]) > 1:
+                    self._start_transforms(requests, max_requests)
                     yield requests[0].popleft()
+                self._start_transforms(requests, max_requests)
                 yield requests.popleft().pop()
             if failure is not None:
                 raise failure
         finally:
-            while requests:
-                self.pool.cancel(requests.pop()[-1].reply)
+            for pending in chain.from_iterable(requests):
+                self.pool.cancel(pending.reply)
 
     def _window_shape(self) -> tuple[int, int]:
         """The number of requests to keep open, and the number of steps in each."""
@@ -197,11 +201,19 @@ class Prefetcher:
             replies = self._grouper.fetch(np.concatenate([step.rows for step in steps]))
         else:
             replies = [self.pool.fetch(steps[0].rows)]
-        pending: deque[_PendingStep] = deque()
-        for step, reply in zip(steps, replies, strict=True):
-            collated = self._thread.submit(step, reply, self.collate) if self._thread else None
-            pending.append(_PendingStep(step, reply, collated))
-        return pending
+        return deque(map(_PendingStep, steps, replies))
+
+    def _start_transforms(self, requests: deque[deque[_PendingStep]], max_requests: int) -> None:
+        """Give the transform thread as many steps as the window would hold without groups.
+
+        A group's size is limited by the bytes that arrive, but a transform's results can be far
+        larger than that, and are wasted if the loop ends early.
+        """
+        if self._thread:
+            count = max_requests if self.depth is None else self.depth + 1
+            for each in islice(chain.from_iterable(requests), count):
+                if each.collated is None:
+                    each.collated = self._thread.submit(each.step, each.reply, self.collate)
 
     def _wait_for_batch(self, pending: _PendingStep) -> Any:
         step, started_at = pending.step, time.perf_counter()

@@ -46,7 +46,7 @@ class SampleGrouper:
         return 1 << (rows.bit_length() - 1)
 
     def fetch(self, rows: Ids) -> list[Future[ReceivedBatch]]:
-        """A future for each row. Cancelling the last one cancels them all."""
+        """A future for each row. Cancelling the last one withdraws the whole group's request."""
         samples: list[Future[ReceivedBatch]] = [Future() for _ in range(len(rows))]
         self._request(rows, samples)
         return samples

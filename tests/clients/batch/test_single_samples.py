@@ -134,3 +134,12 @@ def test_indexing_in_a_run_gives_each_epochs_own_crops(photos, server):
             return first + described(map(own.sample, range(16, 24)))
 
     assert read() == read(prefetch=0)
+
+
+def test_a_transform_runs_no_further_ahead_than_it_would_without_groups(photos, server):
+    """Its results may be far larger, and far slower to make, than the samples that it is given."""
+    transformed = []
+    recipe = labels_only(photos, 1000, batch_size=None)
+    with Loader(recipe, server, transform=transformed.append) as loader:
+        for count, _ in zip(range(1, 500), loader, strict=False):
+            assert len(transformed) <= count + loader._pool.prefetch_depth()
