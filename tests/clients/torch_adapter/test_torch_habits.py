@@ -65,3 +65,11 @@ def test_training_on_the_dataset_view_warns_of_repeated_crops(photos, recipe, se
     assert two_passes(presets.imagenet_eval(photos, batch_size=4, size=8, resize=8)) == [3, 3]
     with pytest.raises(FeedlineWarning, match="same crops"):
         two_passes(recipe)
+
+
+@pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
+def test_one_loop_over_the_dataset_view_does_not_warn_of_repeated_crops(recipe, server):
+    with Loader(recipe, server, output="ids") as loader:
+        assert [int(id) for id in loader.dataset] == list(range(24))
+        with pytest.raises(FeedlineWarning, match="same crops"):
+            loader.dataset[0]
