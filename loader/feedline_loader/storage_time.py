@@ -47,7 +47,8 @@ class StorageTimer:
         self.elapsed, running, sleeps, disk_reads, for_others, self.storage = changes
         if not sleeps:
             return
-        core_wait = _seconds_waiting_for_core() - self._core_wait
+        # The second reading is 0 if the process has run out of file descriptors since the first.
+        core_wait = max(0.0, _seconds_waiting_for_core() - self._core_wait)
         self.asleep = max(0.0, self.elapsed - running - core_wait)
         blocked = self.asleep - for_others
         if not disk_reads:

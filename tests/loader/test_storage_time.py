@@ -1,6 +1,7 @@
 """Waits for storage must be told apart from waits for the GIL or a core."""
 
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -64,3 +65,14 @@ def test_waiting_for_a_core_is_not_storage(storage_share):
         for rival in rivals:
             rival.kill()
             rival.wait()
+
+
+def test_running_out_of_descriptors_during_a_read_adds_no_time():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        with StorageTimer() as timer:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            time.sleep(0.01)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert timer.storage <= timer.asleep <= timer.elapsed
