@@ -26,6 +26,10 @@ _ADVICE = {
     "engine": "DALI's decoding and ops. Add a GPU with --device gpu:0,1, or add a server",
     "server": "the server's CPU, outside the engine. Give the server idle cores, or add a server",
     "network": "the network. Run a server on this host, or raise prefetch= if latency is high",
+    "normalize": (
+        "this process to convert uint8 images to floats. Pass compact=False if the link is fast, "
+        "or convert them on the GPU, as PyTorch's device= does"
+    ),
     "client": "work in this process. Move collate_fn's or transform's work into the recipe",
 }
 
@@ -81,7 +85,7 @@ def find_bottleneck(seconds: Mapping[str, float]) -> tuple[str | None, str]:
         spent["server"] = spent["read"] + spent["plan"]
         # The server and its engine use the same cores, so they count together against the waits.
         spent["cpu"] = spent["server"] + spent["engine"]
-        stage = max(("storage", "cpu", "network"), key=spent.__getitem__)
+        stage = max(("storage", "cpu", "network", "normalize"), key=spent.__getitem__)
     if stage == "cpu":
         stage = max(("engine", "server"), key=spent.__getitem__)
     # "decode" and "transform" are parts of "engine" that omit its queueing time, so they are

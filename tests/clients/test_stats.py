@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from feedline import Field, Loader, Recipe, ops, presets, sources
+from feedline_protocol.finishing import Finishing
 from support.batches import fingerprints
 from support.images import picture
 from support.relay import Relay
@@ -56,6 +57,13 @@ def test_the_network(light, server):
 def test_work_in_the_client(light, server):
     loader = Loader(light, server, transform=lambda batch: time.sleep(0.3))
     assert bottleneck(loader)[0] == "client"
+
+
+def test_converting_to_floats(light, server, monkeypatch):
+    apply = Finishing.apply
+    monkeypatch.setattr(Finishing, "apply", lambda *given: time.sleep(0.3) or apply(*given))
+    stage, advice = bottleneck(Loader(light, server, compact=True))
+    assert (stage, "compact=False" in advice) == ("normalize", True)
 
 
 def test_storage_which_is_then_read_on_many_threads_to_the_same_batches(light, server, tmp_path):

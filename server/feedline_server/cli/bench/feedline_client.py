@@ -16,7 +16,17 @@ from feedline._transport.query import fetch_status
 from feedline_server.cli.bench.rounds import TimedLoader
 
 _IDLE_CHECK_SECONDS = 0.02
-_STAGES = ("storage", "read", "plan", "engine", "decode", "transform", "network", "client")
+_STAGES = (
+    "storage",
+    "read",
+    "plan",
+    "engine",
+    "decode",
+    "transform",
+    "network",
+    "normalize",
+    "client",
+)
 
 
 @dataclass(frozen=True)
