@@ -1,7 +1,7 @@
 /* Reading all of a JPEG's coded data once, to find damage and to record entry points. */
 #include "splice.h"
 
-enum { RST0 = 0xD0, RESTART_MARKERS = 8, EOI = 0xD9 };
+enum { RST0 = 0xD0, RESTART_MARKERS = 8, EOI = 0xD9, FILL = 0xFF };
 
 int unstuff(Bytes *coded, uint8_t *bits, size_t *size, size_t enough) {
     const uint8_t *at = coded->data, *end = at + coded->size;
@@ -13,6 +13,7 @@ int unstuff(Bytes *coded, uint8_t *bits, size_t *size, size_t enough) {
         *size += escape - at;
         for (at = escape; at < end - 1 && *at == 0xFF;) at++; /* A marker may follow fill bytes. */
         marker = *at++;
+        if (!marker && at - escape > 2) marker = FILL;
         *size += !marker; /* FF 00 stands for the data byte FF. */
     }
     *coded = (Bytes){at, (size_t)(end - at)};
@@ -62,6 +63,8 @@ Outcome scan_jpeg(Workspace *work, const Jpeg *jpeg, EntryPoint *points, size_t 
             cursor = (Cursor){8 * size, {0}};
             interval_end += jpeg->restart_interval;
             marker = unstuff(&coded, work->bits, &size, SIZE_MAX);
+            /* libjpeg-turbo misreads FF FF 00, so a spliced file would have other pixels. */
+            if (marker == FILL) return UNSUPPORTED;
             memset(work->bits + size, 0, PADDING_BYTES);
         }
         bool is_valid = skip_mcu(work, jpeg, &cursor);

@@ -74,7 +74,7 @@ enum { PADDING_BYTES = 4096 };
 Outcome prepare_workspace(Workspace *work, const Jpeg *jpeg, size_t bytes);
 
 /* Appends the coded data up to the next marker to `bits`, but stops once `*size` has reached
- * `enough`. Returns the marker, or 0 if it stopped before one. */
+ * `enough`. Returns the marker, 0 if it stopped before one, or FF at the invalid FF FF 00. */
 int unstuff(Bytes *coded, uint8_t *bits, size_t *size, size_t enough);
 
 /* The state of a decoder between two MCUs. */
