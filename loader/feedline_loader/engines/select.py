@@ -131,7 +131,7 @@ def _choose_cpu_engine(kind: CpuEngine, reason: str) -> tuple[bool, str]:
 def _warn_of_missing_parsers() -> None:
     if not all(map(_is_built, _PARSERS)):
         _log.warning(
-            "Parsing image headers and TFRecord examples more slowly, in Python, because the C "
+            "Reading and decoding more slowly, and not scanning JPEGs for damage, because the C "
             "extensions are not built: %s",
             _BUILD_ADVICE,
         )
