@@ -8,6 +8,7 @@ import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline_loader.engines.cpu.engine import TunedEngine
 from feedline_loader.engines.dali.engine import DaliEngine
 from feedline_loader.engines.dali.pipelines import DeviceConfig
+from feedline_loader.images.prepare import prepare
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import IMAGE_OPS
 from feedline_loader.planning.image_plan import ImagePlan
@@ -39,6 +40,14 @@ def apply_op(engine, images, change):
     """The uint8 HWC images after the change."""
     plan = plan_for(images, change)
     return run_job(engine, ImageJob(images, None, {"": plan.view()}, plan.stored_size))
+
+
+def crop_job(files, windows_of, op):
+    sizes = prepare(files, channels=op.channels, exif=op.exif, max_pixels=10**8).sizes
+    windows = np.array([windows_of(size) for size in sizes.tolist()])
+    plan = ImagePlan(sizes, op.channels)
+    plan.crop(windows[:, :2], windows[:, 2:] - windows[:, :2])
+    return ImageJob(files, op, {"": plan.view()}, sizes)
 
 
 def run_job(engine, job):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from feedline_loader.planning.steps import Array
+from feedline_loader.planning.steps import Array, Rects, areas
 
 DEFAULT_DECODE_MEMORY = 512 << 20
 
@@ -32,6 +32,11 @@ class DecodeMemory:
             with self._released:
                 self._used -= size
                 self._released.notify()
+
+
+def window_bytes(windows: Rects, channels: int) -> Array:
+    """The size of each window once it is decoded."""
+    return areas(windows[:, 2:] - windows[:, :2]) * channels
 
 
 def split_rows(row_bytes: Array, max_bytes: int, max_rows: int) -> Iterator[tuple[slice, int]]:

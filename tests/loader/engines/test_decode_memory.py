@@ -1,13 +1,18 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from feedline import Loader, presets
+from feedline import Loader, ops, presets
+from feedline_loader.engines.cpu.engine import TunedEngine
+from feedline_loader.engines.dali import decoding
 from feedline_loader.engines.decode_memory import DecodeMemory, split_rows
 from support.batches import fingerprints
+from support.images import encoded, picture
+from support.in_process import crop_job
 from support.servers import Server
 
 
@@ -31,6 +36,16 @@ def test_threads_stay_within_the_capacity_unless_one_is_alone():
     with ThreadPoolExecutor(6) as pool:
         seen = list(pool.map(hold, [3, 4, 25, 7, 1] * 20))
     assert all(sum(sizes) <= 10 or sizes == [25] for sizes in seen)
+
+
+def test_the_search_for_undecodable_images_keeps_the_limit():
+    png = encoded(picture(0, 40, 50), "PNG")
+    files = [png[:300] + bytes(200) + png[500:] if row in (1, 7) else png for row in range(9)]
+    job = crop_job(files, lambda size: (0, 0, *size), ops.Decode())
+    engine = TunedEngine(1, decode_memory=3 * 40 * 50 * 3)
+    with patch.object(decoding, "decode_windows", wraps=decoding.decode_windows) as decode:
+        assert engine.find_undecodable_rows(job) == [1, 7]
+    assert max(len(call.args[2]) for call in decode.call_args_list) == 3
 
 
 @pytest.mark.parametrize("engine", ["tuned", "dali"])

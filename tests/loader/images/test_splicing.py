@@ -7,27 +7,16 @@ from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
 from feedline_loader.images import libjpeg
 from feedline_loader.images.inspection import inspect_image
-from feedline_loader.images.prepare import prepare
 from feedline_loader.images.splicing import Outcome, scan, splice
-from feedline_loader.planning.image_plan import ImagePlan
-from feedline_loader.planning.steps import ImageJob
 from feedline_protocol.errors import SampleError
 from support.images import encoded, picture
-from support.in_process import ENGINES, run_job
+from support.in_process import ENGINES, crop_job, run_job
 from support.jpegs import random_jpeg, random_window
 
 PHOTO = picture(0, 300, 400)
 JPEG = encoded(PHOTO, quality=90)
 RESTARTS = encoded(PHOTO, quality=90, restart_marker_rows=1)
 MIDDLE = len(JPEG) // 2
-
-
-def crop_job(files, windows_of, op):
-    sizes = prepare(files, channels=op.channels, exif=op.exif, max_pixels=10**8).sizes
-    windows = np.array([windows_of(size) for size in sizes.tolist()])
-    plan = ImagePlan(sizes, op.channels)
-    plan.crop(windows[:, :2], windows[:, 2:] - windows[:, :2])
-    return ImageJob(files, op, {"": plan.view()}, sizes)
 
 
 def assert_engines_match_an_ordinary_decode(job):
@@ -107,6 +96,7 @@ def test_irregular_files_that_decode_are_not_called_damaged():
         JPEG[:-2] + bytes(40) + b"\xff\xd9",
         JPEG[:-2] + b"\xff\xff\xff\xd9",
         JPEG[:-4] + b"\xff\xd9",
+        JPEG[:MIDDLE] + JPEG[MIDDLE:].replace(b"\xff\0", b"\xff\xff\0"),
         JPEG + encoded(picture(1)),
         JPEG.replace(b"\x00\x3f\x00", b"\x00\x00\x00", 1),
         RESTARTS[:-2] + b"\xff\xd2\xff\xd9",

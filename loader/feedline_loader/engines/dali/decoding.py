@@ -8,6 +8,7 @@ from nvidia.dali import fn, types
 
 from feedline_loader.engines.base import Engine, EngineFailure
 from feedline_loader.engines.dali.pipelines import DeviceConfig, Inputs, Nodes, PipelinePool
+from feedline_loader.engines.decode_memory import DecodeMemory, split_rows, window_bytes
 from feedline_loader.planning.steps import Array, ImageJob, Rects
 from feedline_protocol.ops import Decode
 
@@ -16,10 +17,18 @@ class DaliDecodingEngine(Engine):
     """Base class of the engines that decode with DALI, on the device that `config` describes."""
 
     config: DeviceConfig
+    _memory: DecodeMemory
 
     def find_undecodable_rows(self, job: ImageJob) -> list[int]:
+        if job.decode is None:
+            return []
         # Uses a separate pool, because every failure destroys a pipeline and its warm buffers.
-        return _bisect_undecodable(PipelinePool(self.config), job)
+        pool, found = PipelinePool(self.config), []
+        row_bytes = window_bytes(job.window_to_decode(), job.decode.channels)
+        for rows, size in split_rows(row_bytes, self._memory.capacity, len(job)):
+            with self._memory.reserve(size):
+                found += [rows.start + row for row in _bisect_undecodable(pool, job.select(rows))]
+        return found
 
 
 def decoder_inputs(files: Sequence[Any], windows: Rects) -> Inputs:
@@ -63,8 +72,7 @@ def decode_windows(
 
 def _bisect_undecodable(pool: PipelinePool, job: ImageJob) -> list[int]:
     """DALI's error names at most one image, so a failing job is split in half repeatedly."""
-    if job.decode is None:
-        return []
+    assert job.decode is not None
     try:
         decode_windows(pool, job.decode, job.images, job.window_to_decode())
         return []

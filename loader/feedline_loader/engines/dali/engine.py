@@ -8,10 +8,15 @@ from feedline_loader.engines.base import Runner
 from feedline_loader.engines.dali.decoding import DaliDecodingEngine
 from feedline_loader.engines.dali.graph import run_graph
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
-from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory, split_rows
+from feedline_loader.engines.decode_memory import (
+    DEFAULT_DECODE_MEMORY,
+    DecodeMemory,
+    split_rows,
+    window_bytes,
+)
 from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.splicing import Spliced, splice
-from feedline_loader.planning.steps import ImageJob, Output, areas
+from feedline_loader.planning.steps import ImageJob, Output
 from feedline_loader.storage.entry_point_store import EntryPointStore
 
 
@@ -42,7 +47,7 @@ class DaliEngine(DaliDecodingEngine):
                 files, exif = list(job.images), job.decode.exif
                 points = self._scanner.entry_points(files)
                 job = _job_on_spliced(job, splice(files, points, job.sizes, windows, exif))
-            row_bytes = areas(windows[:, 2:] - windows[:, :2]) * channels
+            row_bytes = window_bytes(windows, channels)
             max_bytes = self._memory.capacity // self._max_in_flight
             with self._in_flight:
                 for rows, size in split_rows(row_bytes, max_bytes, len(job)):
