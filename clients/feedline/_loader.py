@@ -304,6 +304,9 @@ class Loader:
     # Hooks for the adapters. `_to_tensor` and the uploader must not hold a reference to the
     # loader, or the loader is never collected.
 
+    _read_ahead_steps = 0
+    """How far the framework is expected to read ahead of the script."""
+
     def _framework_ranks(self) -> Ranks | None:
         return torch_ranks()
 
@@ -423,7 +426,9 @@ class Loader:
         if (store := self._find_store()) is None:
             return None
         identity, varies = self._identity(), self._order().varies_by_epoch
-        return ConsistencyCheck(self.rank, store, self.recipe, identity, varies)
+        return ConsistencyCheck(
+            self.rank, store, self.recipe, identity, varies, self._read_ahead_steps
+        )
 
     def _find_ranks(self) -> Ranks:
         rank, world_size = self._rank_arguments

@@ -18,13 +18,14 @@ from feedline._checkpoint.passes import Pass
 from feedline._checkpoint.state import RunIdentity
 from feedline._distributed.positions import PassLog, PassReport, position_difference
 from feedline._distributed.stores import Store
+from feedline._warnings import warn
 from feedline_protocol.errors import StateError
 from feedline_protocol.recipe import Recipe
 
 INITIAL_WAIT_SECONDS = 5.0
 POLL_INTERVAL_SECONDS = 1.0
 EAGER_POLL_STEPS = 8
-"""A pass polls at every step until 8 past the store's slack, and then once per interval."""
+"""A pass polls at every step until 8 past the slack, and then once per interval."""
 
 _loaders_started: Counter[str] = Counter()
 _recipe_digests: set[str] = set()
@@ -49,7 +50,10 @@ class ConsistencyCheck:
 
     Rank 0 compares its configuration with every other rank's, and each other rank compares its own
     with rank 0's. Each rank also compares its position with the next rank's, and publishes any
-    difference so that all ranks raise.
+    difference so that all ranks report it.
+
+    Positions are inexact if the framework reads ahead or the store is slow. A correct job can then
+    appear to disagree, so the check warns instead of raising.
     """
 
     def __init__(
@@ -59,16 +63,18 @@ class ConsistencyCheck:
         recipe: Recipe,
         identity: RunIdentity,
         order_varies: bool,
+        read_ahead_steps: int,
     ) -> None:
         self._store, members = store, store.members
         self._rank, self._neighbour = rank, (rank + 1) % len(members)
         self._missing = [0] if rank else list(range(1, len(members)))
-        self._log = PassLog(order_varies, store.slack_steps)
-        self._eager_steps = EAGER_POLL_STEPS + store.slack_steps
+        slack_steps = read_ahead_steps + store.slack_steps
+        self._log, self._is_exact = PassLog(order_varies, slack_steps), not slack_steps
+        self._eager_steps = EAGER_POLL_STEPS + slack_steps
         self._pid = os.getpid()
         self._polling = threading.Lock()
         self._next_poll = 0.0
-        self._has_waited = self._is_over = False
+        self._has_waited = self._has_position_differed = self._is_over = False
         self._failure: str | None = None
         batching = f"batch_size={recipe.batch_size}, last_batch={recipe.last_batch!r}"
         self._config = _RankConfig(identity, batching, register_recipe(recipe), _recipe_digests)
@@ -76,14 +82,15 @@ class ConsistencyCheck:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         job = f"feedline/{attempt}/{members[0]}-{members[-1]}"
         self._config_key = _number_loader(f"{job}/config")
-        self._position_key = _number_loader(f"{job}/{self._config.recipe}")
+        # The key leaves out the recipe itself, because the data's folder may differ between ranks.
+        self._position_key = _number_loader(f"{job}/{digest([identity, batching])}")
         try:
             store.set(f"{self._config_key}/{rank}", msgspec.json.encode(self._config))
         except store.errors:
             self._is_over = True
 
     def poll(self, current: Pass, is_followed: bool) -> None:
-        """Report the pass's progress if that is due, and raise if any rank disagrees."""
+        """Report the pass's progress if that is due, and raise or warn if a rank disagrees."""
         is_due = current.delivered < self._eager_steps or time.monotonic() > self._next_poll
         if is_followed and (is_due or current.is_finished) and not self._is_over:
             try:
@@ -120,7 +127,7 @@ class ConsistencyCheck:
             self._has_waited, deadline = True, time.monotonic() + INITIAL_WAIT_SECONDS
         while self._compare_configs() and time.monotonic() < deadline:
             time.sleep(0.02)
-        if self._failure is None:
+        if self._failure is None and not self._has_position_differed:
             self._compare_positions(mine)
 
     def _compare_configs(self) -> bool:
@@ -143,7 +150,8 @@ class ConsistencyCheck:
         if mine.batching != theirs.batching:
             differences.append(f"{theirs.batching} {there} and {mine.batching} {here}")
         if differences:
-            self._failure = (
+            self._missing.clear()  # One report is enough, however many ranks differ.
+            self._raise_or_warn(
                 f"Ranks {rank} and {self._rank} disagree: {'; '.join(differences)}. Samples would "
                 "be missed and repeated. Give every rank the same recipe, seed and data: each "
                 "gets its own samples and crops anyway. For a loader that only one rank uses, "
@@ -152,18 +160,28 @@ class ConsistencyCheck:
 
     def _compare_positions(self, mine: PassReport) -> None:
         failure_key = f"{self._position_key}/failure"
-        if failure := self._store.get(failure_key):
-            self._failure = failure.decode()
-        elif content := self._store.get(f"{self._position_key}/{self._neighbour}"):
+        failure = self._store.get(failure_key)
+        if not failure and (content := self._store.get(f"{self._position_key}/{self._neighbour}")):
             theirs = msgspec.json.decode(content, type=PassReport)
             if difference := position_difference(mine, theirs, self._rank, self._neighbour):
-                self._failure = (
-                    f"The ranks disagree: {difference}. Samples would be missed and repeated. "
-                    "Each iterator starts a new epoch, so next(iter(loader)) on one rank causes "
-                    "this: use loader.peek() instead. Also call set_epoch() and load_state_dict() "
-                    "alike on all ranks."
-                )
-                self._store.set(failure_key, self._failure.encode())
+                self._store.set(failure_key, failure := difference.encode())
+        if failure:
+            self._has_position_differed = True
+            self._raise_or_warn(
+                f"The ranks disagree: {failure.decode()}. Samples would be missed and repeated. "
+                "Each iterator starts a new epoch, so next(iter(loader)) on one rank causes "
+                "this: use loader.peek() instead. Also call set_epoch() and load_state_dict() "
+                "alike on all ranks."
+            )
+
+    def _raise_or_warn(self, message: str) -> None:
+        if self._is_exact:
+            self._failure = message  # `poll` raises it, at this step and at every later one.
+        else:
+            warn(
+                f"{message} The job continues, because batches that were prefetched or inspected "
+                "but not trained on can also cause this warning."
+            )
 
 
 def _number_loader(key: str) -> str:

@@ -5,7 +5,8 @@ slower rank is in. So two ranks disagree only if each rank's current pass is one
 skipped, or left after fewer steps.
 
 A framework that reads ahead stops at a slightly different step on each rank, although the script
-took the same steps on all. Differences of up to `slack_steps` steps therefore do not count.
+took the same steps on all. Differences of up to `slack_steps` steps therefore do not count. An
+epoch may be shorter than that, so such ranks also compare which epochs they have finished.
 """
 
 import sys
@@ -35,6 +36,10 @@ class PassReport(msgspec.Struct):
     """The start of each recent pass, and the number of steps that it took or may still take."""
     is_training: bool
     """False while the current pass may be only an inspection, such as `next(iter(loader))`."""
+    finished: set[int]
+    """The epochs of the recent passes that ran to their end. Empty if there is no slack."""
+    left_early: set[int]
+    """The epochs of the recent passes that were left after more than one step."""
 
 
 class PassLog:
@@ -71,7 +76,15 @@ class PassLog:
         else:
             # Reading ahead can finish a short pass that the script only inspects.
             is_training = current.is_finished and not self._slack_steps
-        return PassReport(chain, reached, is_training)
+        return PassReport(chain, reached, is_training, *self._closed_epochs())
+
+    def _closed_epochs(self) -> tuple[set[int], set[int]]:
+        finished: set[int] = set()
+        left_early: set[int] = set()
+        for each in self._passes if self._slack_steps else ():
+            if each.delivered > 1 and (each.is_finished or not each.is_open):
+                (finished if each.is_finished else left_early).add(self._start_of(each)[0])
+        return finished, left_early
 
     def _start_of(self, each: Pass) -> Start:
         epoch, used = (each.start.epoch + 1, 0) if each.start.ended else each.start[1:3]
@@ -79,11 +92,23 @@ class PassLog:
 
 
 def position_difference(mine: PassReport, theirs: PassReport, rank: int, other: int) -> str | None:
-    if not (mine.is_training and theirs.is_training):
-        return None
-    if _has_covered(mine, theirs) or _has_covered(theirs, mine):
-        return None
-    return f"rank {rank} {_describe(mine)}, and rank {other} {_describe(theirs)}"
+    are_training = mine.is_training and theirs.is_training
+    if are_training and not (_has_covered(mine, theirs) or _has_covered(theirs, mine)):
+        return _describe(rank, mine.current[0][0], other, theirs.current[0][0])
+    # If one rank is merely faster, only that rank has finished epochs that the other has not.
+    only_mine, only_theirs = _finished_alone(mine, theirs), _finished_alone(theirs, mine)
+    if only_mine and only_theirs:
+        return _describe(rank, (min(only_mine), 0), other, (min(only_theirs), 0))
+    return None
+
+
+def _finished_alone(report: PassReport, other: PassReport) -> set[int]:
+    """The epochs that `report`'s rank finished, and that `other`'s rank has not trained on."""
+    epochs = report.finished - other.finished - other.left_early
+    if len(other.reached) < MAX_LOGGED_PASSES:
+        return epochs
+    (oldest, _), _ = other.reached[-1]  # The other rank has forgotten its passes before this epoch.
+    return {epoch for epoch in epochs if epoch > oldest}
 
 
 def _has_covered(report: PassReport, other: PassReport) -> bool:
@@ -105,6 +130,8 @@ def _most_steps(each: Pass, current: Pass) -> int:
     return each.delivered + each.is_open
 
 
-def _describe(report: PassReport) -> str:
-    (epoch, used), _ = report.current[0]
-    return f"began its loop in epoch {epoch}" + (f" after {used} samples" if used else "")
+def _describe(rank: int, start: Start, other: int, other_start: Start) -> str:
+    return ", and ".join(
+        f"rank {each} began its loop in epoch {epoch}" + (f" after {used} samples" if used else "")
+        for each, (epoch, used) in ((rank, start), (other, other_start))
+    )

@@ -26,7 +26,7 @@ class Store(ABC):
     errors: tuple[type[Exception], ...] = (OSError, RuntimeError, ValueError)
     """What `set` and `get` raise once the job's store is gone."""
     slack_steps = 0
-    """How many steps a rank's report may differ from what its script has really used."""
+    """How many steps out of date a value that `get` returns is expected to be."""
 
     def __init__(self, members: Sequence[int]) -> None:
         self.members = members

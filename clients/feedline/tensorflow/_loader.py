@@ -25,6 +25,7 @@ _active_loaders: "weakref.WeakSet[DatasetLoader]" = weakref.WeakSet()
 
 class DatasetLoader(feedline.Loader):
     _training: KerasProgress
+    _read_ahead_steps = 32  # tf.data prefetches, and not equally far on all ranks.
     batches_per_step = 1
     is_cached = False
     """Whether `cache()` or `snapshot()` was called. Both store one pass and replay it for ever."""

@@ -15,7 +15,6 @@ class CoordinationStore(Store):
     """The service cannot replace a value, and it waits when asked for a missing key."""
 
     errors = (tf.errors.OpError,)
-    slack_steps = 32  # tf.data prefetches, and not equally far on all ranks.
 
     def set(self, key: str, value: bytes) -> None:
         while not self._insert(key, value):

@@ -1,5 +1,6 @@
 """Ranks that run the same program are never told that they disagree, at any speeds."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,6 +42,24 @@ def test_ranks_agree_however_far_each_has_read_ahead(loops, random):
 
     first, second = run(), run()
     assert not any(position_difference(a, b, 0, 1) for a in first for b in second)
+
+
+@pytest.mark.parametrize("epoch", [0, 100])
+def test_epochs_shorter_than_the_slack_are_compared_once_they_end(epoch):
+    def after(*loops):
+        return list(reports([(None, STEPS)] * epoch + [*loops], slack_steps=32))[-1]
+
+    plain = after((None, STEPS))
+    for skipped in after((None, 1), (None, STEPS)), after((epoch + 1, STEPS)):
+        assert position_difference(skipped, plain, 0, 1) == (
+            f"rank 0 began its loop in epoch {epoch + 1}, "
+            f"and rank 1 began its loop in epoch {epoch}"
+        )
+
+
+def test_short_epochs_agree_also_when_the_oldest_are_forgotten():
+    found = list(reports([(None, STEPS)] * 80, slack_steps=32))[::5]
+    assert not any(position_difference(a, b, 0, 1) for a in found for b in found)
 
 
 def test_a_rank_may_be_any_number_of_epochs_ahead():

@@ -27,9 +27,9 @@ def run(path=photos, state=None, own={}, **changes):
     except feedline.StateError as error:
         return str(error)
 
-def train(habit, seed, **changes):
+def train(habit, seed, path=photos, **changes):
     # Two epochs, with the ranks in step. Every rank runs the same collectives, even on an error.
-    recipe = feedline.presets.imagenet_train(photos, batch_size=2, size=16, seed=seed)
+    recipe = feedline.presets.imagenet_train(path, batch_size=2, size=16, seed=seed)
     recipe = recipe.replace(**changes)
     # A pickled recipe is the same recipe.
     loader = feedline.torch.Loader(pickle.loads(pickle.dumps(recipe)) if rank else recipe, server)
@@ -91,6 +91,7 @@ def in_groups():
 
 outcomes = {
     "look": train(on_rank_0(look), 50),
+    "moved look": train(on_rank_0(look), 58, [photos, moved][rank]),
     "kept look": train(on_rank_0(keep_look), 51),
     "set_epoch": train(on_rank_0(lambda loader: loader.set_epoch(1)), 52),
     "load": train(on_rank_0(lambda loader: loader.load_state_dict(json.loads(state))), 0),
@@ -134,7 +135,7 @@ def test_ranks_that_disagree_are_stopped_and_the_others_run(photos, server, tmp_
     assert "seed is 11 on rank 1 and 10 on rank 0" in ranks[0]["seed"]
     assert "seed is 10 on rank 0 and 11 on rank 1" in ranks[1]["seed"]
     assert "23 samples on rank 1 and 24 on rank 0" in ranks[0]["data"]
-    for habit in ("look", "kept look", "set_epoch", "load"):
+    for habit in ("look", "moved look", "kept look", "set_epoch", "load"):
         for step, message in (outcomes[habit] for outcomes in ranks):
             assert step <= 5
             assert "The ranks disagree" in message
