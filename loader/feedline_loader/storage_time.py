@@ -16,6 +16,9 @@ _TIMER_SLACK_SECONDS = 0.0001
 # Unlike `os.open` and `os.read`, these calls keep the GIL, so measuring adds no waiting of its own.
 _libc = ctypes.PyDLL(None)
 _Line = ctypes.c_char * 64
+# Reading a thread's CPU clock often makes Linux switch threads, so this call releases the GIL.
+_clock_gettime = ctypes.CDLL(None).clock_gettime
+_Timespec = ctypes.c_long * 2
 
 
 class _Waits(threading.local):
@@ -73,7 +76,8 @@ def waiting_for_threads(timers: Sequence[StorageTimer]) -> Iterator[None]:
 
 
 def _counters() -> tuple[float, ...]:
-    running, usage = time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD)
+    _clock_gettime(time.CLOCK_THREAD_CPUTIME_ID, clock := _Timespec())
+    running, usage = clock[0] + 1e-9 * clock[1], resource.getrusage(resource.RUSAGE_THREAD)
     now = time.perf_counter()
     return now, running, usage.ru_nvcsw, usage.ru_inblock, _waits.for_others, _waits.storage
 

@@ -169,7 +169,7 @@ class BatchBuilder:
             pending.substitutes.replace(failure.reasons)
             pending.stored = replace(stored, errors=failure.reasons)
             return None
-        columns, names = self._schema.stack(batch), self._source.names(ids)
+        columns, names = self._schema.stack(batch), stored.names or self._source.names(ids)
         bad = list(pending.substitutes.bad_samples.values())
         return BuiltBatch(columns, ids, names, bad, seconds, compact_fields)
 

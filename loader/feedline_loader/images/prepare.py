@@ -52,8 +52,8 @@ def prepare(
     A row with a nonzero size in `known_sizes` is a file that needs no rewriting.
     """
     if known_sizes is not None:
-        pixels = known_sizes.prod(axis=1, dtype=np.uint64)
-        if pixels.all() and int(pixels.max()) <= max_pixels:
+        pixels = known_sizes[:, 0] * known_sizes[:, 1]
+        if pixels.min() > 0 and int(pixels.max()) <= max_pixels:
             return EncodedImages(list(blobs), known_sizes, {})
     images = EncodedImages(list(blobs), np.zeros((len(blobs), 2), np.int64), {})
     if HAS_EXTENSION:  # Prepares common files in C. Rows whose size is still 0 are prepared below.

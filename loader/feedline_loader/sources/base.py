@@ -73,6 +73,8 @@ class Rows:
     image_sizes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """Optional, by column: each row's height and width if it is an image file that needs no
     preparation under any `Decode` options. Zeros if that is not known."""
+    names: list[bytes] | None = None
+    """Optional: `Source.names` of the rows, if reading them has looked the names up anyway."""
 
 
 class Source(ABC):

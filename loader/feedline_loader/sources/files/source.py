@@ -96,7 +96,8 @@ class FileSource(Source):
         for column in columns:
             self.require(column)
             if column == "image":
-                self._read_files(column, self.names(ids), rows, rows.errors)
+                rows.names = self.names(ids)
+                self._read_files(column, rows.names, rows, rows.errors)
             elif column == "mask":
                 self._read_masks(ids, rows)
             elif column == "path":
