@@ -4,6 +4,8 @@ from glob import glob
 
 from setuptools import Extension, setup
 
+SPLICE_AND_DECODE = ("parse", "huffman", "scan", "splice", "libjpeg")
+
 
 def extension(name: str, folder: str, *shared: str) -> Extension:
     """An extension made of the C files in `folder`, and the `shared` ones from other folders."""
@@ -19,7 +21,12 @@ def extension(name: str, folder: str, *shared: str) -> Extension:
 
 setup(
     ext_modules=[
-        extension("feedline_loader.engines.cpu._kernel", "loader/native/kernel"),
+        extension(
+            "feedline_loader.engines.cpu._kernel",
+            "loader/native/kernel",
+            *(f"loader/native/splice/{name}.c" for name in SPLICE_AND_DECODE),
+            "loader/native/headers/jpeg.c",
+        ),
         extension("feedline_loader.images._headers", "loader/native/headers"),
         extension(
             "feedline_loader.storage._read",

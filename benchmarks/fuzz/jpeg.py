@@ -57,7 +57,7 @@ def check(data: bytes, random: np.random.Generator) -> str:
         return Outcome(outcome).name
     top, left, bottom, right = random_window(random, (99, 99) if whole is None else whole.shape[:2])
     window = np.array([[top, left, bottom, right]])
-    (spliced,), ((y, x, *_),), _ = splicing.splice([file], [points], 0, window, False)
+    (spliced,), ((y, x, *_),) = splicing.splice([file], [points], 0, window, False)
     if whole is not None and spliced is not file:
         crop = simplejpeg.decode_jpeg(spliced)[top - y : bottom - y, left - x : right - x]
         assert np.array_equal(crop, whole[top:bottom, left:right]), (data, window)

@@ -2,20 +2,30 @@
 
 Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, windows, boxes
 and addresses. The AVX2 and portable code must give the same bytes, and match Pillow on its filters
-and NumPy on padding.
+and NumPy on padding. JPEG sources, some with wrong entry points or windows, must give the pixels of
+their decoded arrays or be skipped.
 
     python benchmarks/fuzz/kernel.py --seconds 60 --seed 0
 """
 
+import io
+import os
+import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import sanitizers
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, _imaging
+
+from feedline_loader.images.splicing import scan
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.jpegs import random_jpeg, random_window
 
 PILLOW_FILTERS = {
     "nearest": Image.Resampling.NEAREST,
@@ -116,7 +126,7 @@ def kernel_output(kernel: ModuleType, case: Case, portable: bool) -> bytes:
     flips = np.array([[case.flip & 2, case.flip & 1]], bool)
     images = [case.source], np.array([case.window]), boxes, flips, output[None]
     settings = case.filter, case.scale, case.shift, case.planar, case.padding, FILL
-    kernel.resample(*images, *settings, portable)
+    kernel.resample(*images, *settings, portable=portable)
     assert (memory[: case.output_offset] == 0xAA).all(), "wrote before the output"
     return output.tobytes()
 
@@ -158,7 +168,26 @@ def expected_output(case: Case) -> bytes | None:
     return (pixels.transpose(2, 0, 1) if case.planar else pixels).tobytes()
 
 
+def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
+    file = np.frombuffer(random_jpeg(random), np.uint8).copy()
+    whole = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))
+    (points,) = scan([file]).entry_points
+    window = np.array(random_window(random, whole.shape[:2]))
+    noise = np.frombuffer(random.bytes(len(points)), np.uint64) >> int(random.choice([0, 16, 31]))
+    wrong = (np.frombuffer(points, np.uint64) ^ noise).tobytes()
+    windows = np.array([window, window, window + whole.shape[0]])
+    actual, expected = np.zeros((3, 9, 40, 3), np.uint8), np.zeros((1, 9, 40, 3), np.uint8)
+    settings, boxes = ("bicubic", (1, 1, 1), (0, 0, 0), False), windows.astype(float)
+    kernel.resample([whole], windows[:1], boxes[:1], None, expected, *settings)
+    skipped, _ = kernel.resample(
+        [file] * 3, windows, boxes, None, actual, *settings, entry_points=[points, wrong, points]
+    )
+    assert skipped in ([2], [1, 2])
+    assert np.array_equal(actual[:1], expected)
+
+
 def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
+    assert kernel.load_libjpeg(os.fsencode(_imaging.__file__))
     deadline, count = time.monotonic() + seconds, 0
     while time.monotonic() < deadline:
         case = draw_case(np.random.default_rng([seed, count]))
@@ -168,9 +197,11 @@ def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
             f"AVX2 and portable differ at {label}"
         )
         assert expected_output(case) in (None, fastest), f"Pillow or NumPy differs at {label}"
+        if count % 10 == 0:
+            check_jpeg(kernel, np.random.default_rng([seed, count]))
         count += 1
     print(f"{count} cases passed ({kernel.simd} against portable, seed {seed})")
 
 
 if __name__ == "__main__":
-    sanitizers.run(fuzz, "_kernel", "kernel/*.c")
+    sanitizers.run(fuzz, "_kernel", "kernel/*.c", "splice/[!m]*.c", "headers/jpeg.c")

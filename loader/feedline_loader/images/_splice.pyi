@@ -26,18 +26,10 @@ def splice(
     windows: NDArray[np.int64],
     exif: bool,
     kept: NDArray[np.int64],
-    is_plain: NDArray[np.bool_],
     /,
 ) -> list[Any]:
     """Cut each file down to its window and a margin. A file that cannot be cut is returned as is.
 
     windows: [n, 4], each (top, left, bottom, right) in the upright image.
     kept: [n, 4], receives the rectangle that each new file holds. Other rows are not written.
-    is_plain: [n], receives whether the result is an intact JPEG that is stored upright.
     """
-
-def load_libjpeg(dependent: bytes, /) -> bool:
-    """Find libjpeg among the dependencies of the loaded shared library at this path."""
-
-def decode(files: list[Any], images: list[NDArray[np.uint8]], /) -> bool:
-    """Decode each JPEG into its [h, w, 1 or 3] array. Returns False at the first failure."""

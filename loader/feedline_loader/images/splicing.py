@@ -54,8 +54,6 @@ class Spliced(NamedTuple):
     files: list[Any]
     kept: NDArray[np.int64]
     """The (top, left, bottom, right) of the original image that each new file holds."""
-    is_plain: NDArray[np.bool_]
-    """Whether each new file is an intact JPEG that is stored upright."""
 
 
 def scan(
@@ -77,9 +75,9 @@ def splice(
     exif: bool,
 ) -> Spliced:
     """Files that decode to the same pixels within `windows`, and hold little else."""
-    kept, is_plain = np.zeros((len(files), 4), np.int64), np.zeros(len(files), bool)
+    kept = np.zeros((len(files), 4), np.int64)
     kept[:, 2:] = sizes
     if HAS_EXTENSION:
         windows = np.ascontiguousarray(windows)
-        files = _splice.splice(files, entry_points, windows, exif, kept, is_plain)
-    return Spliced(files, kept, is_plain)
+        files = _splice.splice(files, entry_points, windows, exif, kept)
+    return Spliced(files, kept)

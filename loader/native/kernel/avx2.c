@@ -137,23 +137,34 @@ static AVX2 void arrange(const Job *job, const uint8_t *rows, ptrdiff_t stride, 
                          uint8_t *output, ptrdiff_t plane_stride) {
     ptrdiff_t width = job->x.output_size;
     bool flip = job->x.flip, planar = job->planar;
-    if (width < LANE || job->channels != 3 || !(flip || planar)) {
+    if (width < 2 * LANE || job->channels != 3 || !(flip || planar)) {
         portable_backend.arrange(job, rows, stride, count, output, plane_stride);
         return;
     }
-    __m128i shuffles[3][3];
-    memcpy(shuffles, rgb_shuffles[planar][flip], sizeof shuffles);
-    ptrdiff_t pixel_step = planar ? 1 : 3, vector_step = planar ? plane_stride : LANE;
+    __m256i shuffles[3][3];
+    UNROLLED for (int i = 0; i < 9; i++)
+        shuffles[i / 3][i % 3] =
+            _mm256_broadcastsi128_si256(load16(rgb_shuffles[planar][flip][i / 3][i % 3]));
+    /* Each of the two lanes takes 16 pixels. */
+    ptrdiff_t pixel_step = planar ? 1 : 3, second = flip ? -3 * LANE : 3 * LANE;
     for (ptrdiff_t row = 0; row < count; row++, output += width * pixel_step) {
-        for (ptrdiff_t next = 0; next < width; next += LANE) {
-            ptrdiff_t x = smaller(next, width - LANE);
+        for (ptrdiff_t next = 0; next < width; next += 2 * LANE) {
+            ptrdiff_t x = smaller(next, width - 2 * LANE);
             const uint8_t *from = rows + row * stride + 3 * (flip ? width - LANE - x : x);
-            __m128i a = load16(from), b = load16(from + LANE), c = load16(from + 2 * LANE);
-            UNROLLED for (int to = 0; to < 3; to++)
-                store16(output + x * pixel_step + to * vector_step,
-                        _mm_shuffle_epi8(a, shuffles[to][0]) |
-                            _mm_shuffle_epi8(b, shuffles[to][1]) |
-                            _mm_shuffle_epi8(c, shuffles[to][2]));
+            __m256i in[3];
+            UNROLLED for (int i = 0; i < 3; i++)
+                in[i] = _mm256_set_m128i(load16(from + second + i * LANE), load16(from + i * LANE));
+            UNROLLED for (int to = 0; to < 3; to++) {
+                __m256i bytes = _mm256_shuffle_epi8(in[0], shuffles[to][0]) |
+                                _mm256_shuffle_epi8(in[1], shuffles[to][1]) |
+                                _mm256_shuffle_epi8(in[2], shuffles[to][2]);
+                if (planar) {
+                    store32(output + x + to * plane_stride, bytes);
+                } else {
+                    store16(output + 3 * x + to * LANE, _mm256_castsi256_si128(bytes));
+                    store16(output + 3 * x + (3 + to) * LANE, _mm256_extracti128_si256(bytes, 1));
+                }
+            }
         }
     }
 }
@@ -205,8 +216,15 @@ AVX2_INLINE void convert_as(ElementType type, int period, Conversion c, const ui
     convert_range(type, false, period, scales, shifts, bytes, tail, count, output);
 }
 
+static AVX2 void stream_bytes(const uint8_t *bytes, ptrdiff_t count, uint8_t *output) {
+    for (ptrdiff_t at = 0; at < count; at += sizeof(__m256i))
+        _mm256_stream_si256((void *)(output + at), _mm256_loadu_si256((const void *)(bytes + at)));
+}
+
 static AVX2 void convert(Conversion c, const uint8_t *bytes, ptrdiff_t count, uint8_t *output) {
-    if (c.type == UINT8 || count < 8)
+    if (c.type == UINT8 && c.is_batch && ((uintptr_t)output | count) % CACHE_LINE == 0)
+        stream_bytes(bytes, count, output);
+    else if (c.type == UINT8 || count < 8)
         portable_backend.convert(c, bytes, count, output);
     else if (c.type == FLOAT32 && c.period == 1)
         convert_as(FLOAT32, 1, c, bytes, count, output);

@@ -41,6 +41,7 @@ typedef struct {
     Extent x, y;
     int channels;
     bool planar;
+    bool is_batch; /* the output is part of a whole batch, and so will not be read again soon */
     Filter filter;
     Padding padding;
     uint8_t fill;
@@ -83,6 +84,7 @@ typedef struct {
     ElementType type;
     int period;
     const float *scale, *shift;
+    bool is_batch;
 } Conversion;
 
 /* The inner loops. Every backend gives the same bytes. */
@@ -109,12 +111,36 @@ const Backend *avx2_backend(void);
 size_t axis_bytes(Extent extent, Filter filter);
 Axis plan_axis(Extent extent, Filter filter, void *memory);
 
-typedef enum { SCRATCH_AXES, SCRATCH_CANVAS, SCRATCH_PIXELS, SCRATCH_KINDS } ScratchKind;
+typedef enum {
+    SCRATCH_AXES,
+    SCRATCH_CANVAS,
+    SCRATCH_PIXELS,
+    SCRATCH_FILE,
+    SCRATCH_DECODED,
+    SCRATCH_KINDS,
+} ScratchKind;
 
 bool scratch_init(void);
 /* This thread's buffer, valid until the same kind is reserved again. NULL if out of memory. */
 uint8_t *scratch_reserve(ScratchKind kind, size_t bytes);
 void scratch_trim(void);
+
+typedef struct {
+    const uint8_t *file;
+    const void *entry_points; /* NULL unless the scanner found the file intact */
+    size_t file_bytes, entry_point_bytes;
+    int64_t window[4]; /* top, left, bottom, right */
+} JpegCrop;
+
+typedef struct JpegDecoder JpegDecoder;
+
+/* NULL if out of memory. */
+JpegDecoder *new_jpeg_decoder(bool exif);
+void free_jpeg_decoder(JpegDecoder *decoder);
+
+/* Decodes the crop into scratch memory, and makes its window the job's source. Returns false for
+ * anything but an upright baseline JPEG that holds the window and that libjpeg decodes. */
+bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job);
 
 /* Whether the extent selects whole pixels, one for each output position. */
 bool is_plain_crop(Extent extent);

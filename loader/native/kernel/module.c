@@ -6,7 +6,9 @@
 
 #include <float.h>
 #include <math.h>
+#include <time.h>
 
+#include "../splice/splice.h"
 #include "kernel.h"
 
 #define REJECT(...) (PyErr_Format(PyExc_ValueError, __VA_ARGS__), false)
@@ -29,11 +31,14 @@ typedef struct {
     Images sources, outputs;
     Py_buffer windows, boxes, flips; /* flips.obj is NULL if nothing is flipped */
     Job shared;                      /* the settings that are the same for every image */
-    int portable;
+    PyObject *entry_points;          /* a tuple if the sources are JPEG files, and else NULL */
+    int exif, portable;
 } ResampleArgs;
 
 typedef struct {
     Job job;
+    JpegCrop jpeg;
+    bool is_skipped;
     Py_buffer source, output; /* keep the memory alive while the GIL is released */
 } Item;
 
@@ -138,6 +143,25 @@ static bool read_source(const ResampleArgs *call, Py_ssize_t index, const long *
     return true;
 }
 
+/* The job gets its source only when the file is decoded, which also checks the window's far edges. */
+static bool read_jpeg(const ResampleArgs *call, Py_ssize_t index, const long *window, Item *item) {
+    PyObject *points = PyTuple_GET_ITEM(call->entry_points, index);
+    if (points != Py_None && !PyBytes_Check(points))
+        return REJECT("entry_points[%zd] must be bytes or None", index);
+    if (window[0] < 0 || window[0] >= window[2] || window[2] > MAX_SIDE || window[1] < 0 ||
+        window[1] >= window[3] || window[3] > MAX_SIDE)
+        return REJECT("windows[%zd] must be a non-empty (top, left, bottom, right)", index);
+    item->job.y.source_size = window[2] - window[0];
+    item->job.x.source_size = window[3] - window[1];
+    if (points == Py_None) return true;
+    Py_buffer *view = &item->source;
+    if (PyObject_GetBuffer(PyTuple_GET_ITEM(call->sources.tuple, index), view, PyBUF_SIMPLE))
+        return false;
+    item->jpeg = (JpegCrop){view->buf, PyBytes_AS_STRING(points), view->len,
+                            PyBytes_GET_SIZE(points), {window[0], window[1], window[2], window[3]}};
+    return true;
+}
+
 static bool read_output(const ResampleArgs *call, Py_ssize_t index, Item *item) {
     Py_buffer *view = &item->output;
     Job *job = &item->job;
@@ -153,6 +177,7 @@ static bool read_output(const ResampleArgs *call, Py_ssize_t index, Item *item) 
         return REJECT("outputs[%zd] must be a non-empty array %s with c = %d, like its source",
                       index, job->planar ? "[c, H, W]" : "[H, W, c]", job->channels);
     job->output = view->buf;
+    job->is_batch = !call->outputs.tuple;
     job->y.output_size = view->shape[height_axis];
     job->x.output_size = view->shape[height_axis + 1];
     return true;
@@ -218,23 +243,57 @@ static bool read_item(const ResampleArgs *call, Py_ssize_t index, Item *item) {
     item->job = call->shared;
     item->job.y.flip = flips[0];
     item->job.x.flip = flips[1];
-    return read_source(call, index, window, item) && read_output(call, index, item) &&
-           read_box(call, index, window, &item->job);
+    return (call->entry_points ? read_jpeg : read_source)(call, index, window, item) &&
+           read_output(call, index, item) && read_box(call, index, window, &item->job);
+}
+
+static double seconds_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+/* Runs without the GIL. Returns false if out of memory. */
+static bool run_items(const ResampleArgs *call, Item *items, double *decode_seconds) {
+    const Backend *backend = call->portable ? &portable_backend : fastest_backend;
+    JpegDecoder *decoder = call->entry_points ? new_jpeg_decoder(call->exif) : NULL;
+    bool ok = decoder || !call->entry_points;
+    for (Item *item = items; ok && item < items + call->sources.count; item++) {
+        if (decoder) {
+            const double start = seconds_now();
+            item->is_skipped = !decode_source(decoder, &item->jpeg, &item->job);
+            *decode_seconds += seconds_now() - start;
+        }
+        ok = item->is_skipped || resample_image(&item->job, backend);
+    }
+    backend->flush();
+    free_jpeg_decoder(decoder);
+    scratch_trim();
+    return ok;
+}
+
+static PyObject *skipped_rows(const Item *items, Py_ssize_t count) {
+    PyObject *rows = PyList_New(0);
+    for (Py_ssize_t i = 0; rows && i < count; i++) {
+        if (!items[i].is_skipped) continue;
+        PyObject *row = PyLong_FromSsize_t(i);
+        if (!row || PyList_Append(rows, row)) Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    return rows;
 }
 
 /* Validates every image before it writes any output. */
 static PyObject *resample_all(const ResampleArgs *call) {
-    const Backend *backend = call->portable ? &portable_backend : fastest_backend;
     Py_ssize_t count = call->sources.count;
     Item *items = PyMem_Calloc(count, sizeof(Item));
     if (!items) return PyErr_NoMemory();
     bool ok = true;
+    double decode_seconds = 0;
     for (Py_ssize_t i = 0; ok && i < count; i++) ok = read_item(call, i, &items[i]);
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
-        for (Py_ssize_t i = 0; ok && i < count; i++) ok = resample_image(&items[i].job, backend);
-        backend->flush();
-        scratch_trim();
+        ok = run_items(call, items, &decode_seconds);
         PyEval_RestoreThread(thread);
         if (!ok) PyErr_NoMemory();
     }
@@ -242,24 +301,34 @@ static PyObject *resample_all(const ResampleArgs *call) {
         PyBuffer_Release(&items[i].source);
         PyBuffer_Release(&items[i].output);
     }
+    PyObject *skipped = ok ? skipped_rows(items, count) : NULL;
     PyMem_Free(items);
-    return ok ? Py_NewRef(Py_None) : NULL;
+    return skipped ? Py_BuildValue("Nd", skipped, decode_seconds) : NULL;
+}
+
+static bool read_entry_points(PyObject *points, ResampleArgs *call) {
+    if (points == Py_None) return true;
+    if (!(call->entry_points = PySequence_Tuple(points))) return false;
+    return (call->sources.tuple && PyTuple_GET_SIZE(call->entry_points) == call->sources.count) ||
+           REJECT("with entry_points, sources must be a list that has a file for each");
 }
 
 static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"sources", "windows", "boxes",   "flips", "outputs",  "filter", "scale",
-                            "shift",   "planar",  "padding", "fill",  "portable", NULL};
-    PyObject *sources, *windows, *boxes, *flips, *outputs, *scale, *shift;
+    static char *names[] = {"sources", "windows",      "boxes", "flips",    "outputs",
+                            "filter",  "scale",        "shift", "planar",   "padding",
+                            "fill",    "entry_points", "exif",  "portable", NULL};
+    PyObject *sources, *windows, *boxes, *flips, *outputs, *scale, *shift, *points = Py_None;
     const char *filter, *padding = NULL;
     int planar;
     ResampleArgs call = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zbp:resample", names, &sources,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zbOpp:resample", names, &sources,
                                      &windows, &boxes, &flips, &outputs, &filter, &scale, &shift,
-                                     &planar, &padding, &call.shared.fill, &call.portable))
+                                     &planar, &padding, &call.shared.fill, &points, &call.exif,
+                                     &call.portable))
         return NULL;
     call.shared.planar = planar;
     bool ok = read_images(sources, "sources", &call.sources) &&
-              read_images(outputs, "outputs", &call.outputs);
+              read_images(outputs, "outputs", &call.outputs) && read_entry_points(points, &call);
     Py_ssize_t count = call.sources.count;
     ok = ok &&
          (call.outputs.count == count || REJECT("outputs must have one array per source")) &&
@@ -274,7 +343,13 @@ static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyOb
     PyBuffer_Release(&call.windows);
     release_images(&call.outputs);
     release_images(&call.sources);
+    Py_XDECREF(call.entry_points);
     return result;
+}
+
+static PyObject *call_load_libjpeg(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(load_libjpeg(path)) : NULL;
 }
 
 /* The arguments of the colour functions: blend, turn_hue and blur. */
@@ -375,6 +450,7 @@ static PyObject *call_blur(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef methods[] = {
     {"resample", (PyCFunction)(void (*)(void))call_resample, METH_VARARGS | METH_KEYWORDS,
      "Resize or pad, flip, normalize and transpose each source's box into its output."},
+    {"load_libjpeg", call_load_libjpeg, METH_VARARGS, "Find libjpeg, to decode JPEG sources."},
     {"blend", call_blend, METH_VARARGS,
      "Blend an image with black, its greyscale or its mean grey level."},
     {"turn_hue", call_turn_hue, METH_VARARGS, "Rotate the hue of an RGB image."},

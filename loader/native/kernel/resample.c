@@ -34,7 +34,7 @@ static ptrdiff_t row_length(const Job *job) {
 static void write_strip(const Job *job, const Backend *backend, const uint8_t *strip, int plane,
                         ptrdiff_t top, ptrdiff_t rows) {
     Conversion conversion = {job->type, job->planar ? 1 : job->channels, job->scale + plane,
-                             job->shift + plane};
+                             job->shift + plane, job->is_batch};
     ptrdiff_t offset = (plane * job->y.output_size + top) * row_length(job);
     backend->convert(conversion, strip, rows * row_length(job), job->output + offset * job->type);
 }

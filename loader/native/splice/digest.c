@@ -2,7 +2,7 @@
  * It is not cryptographic, so its seed must be secret from whoever supplies the files. */
 #include "splice.h"
 
-enum { LANES = 4, STRIPE_BYTES = 16 * LANES };
+enum { LANES = 4, STRIPE_BYTES = 16 * LANES, PREFETCH_BYTES = 2048 };
 
 static const uint64_t GOLDEN_RATIO = 0x9E3779B97F4A7C15;
 
@@ -30,7 +30,11 @@ Digest digest_of(Bytes data, uint64_t seed) {
     Digest digest = {next_key(&seed) ^ data.size, next_key(&seed)};
     uint64_t lanes[LANES];
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = next_key(&seed);
-    for (; data.size >= STRIPE_BYTES; data = skip(data, STRIPE_BYTES)) absorb(lanes, key, data.data);
+    for (; data.size >= STRIPE_BYTES; data = skip(data, STRIPE_BYTES)) {
+        /* The hardware prefetcher stops at the end of each page. */
+        __builtin_prefetch((const void *)((uintptr_t)data.data + PREFETCH_BYTES));
+        absorb(lanes, key, data.data);
+    }
     uint8_t last[STRIPE_BYTES] = {0};
     if (data.size) memcpy(last, data.data, data.size);
     absorb(lanes, key, last);

@@ -5,21 +5,18 @@
 
 #include "splice.h"
 
-/* Room for the header and the DC codes that a spliced file has and its original lacks. */
-enum { EXTRA_OUTPUT_BYTES = 1024 };
-
 typedef struct {
     Py_ssize_t count;
     Py_buffer *views; /* keep the files' memory alive while the GIL is released */
     Workspace *work;
 } Files;
 
-static bool open_files(PyObject *list, Files *files, int flags) {
+static bool open_files(PyObject *list, Files *files) {
     *files = (Files){0, PyMem_Calloc(PyList_GET_SIZE(list) + 1, sizeof(Py_buffer)), NULL};
     if (!files->views) return PyErr_NoMemory();
     for (; files->count < PyList_GET_SIZE(list); files->count++) {
         PyObject *file = PyList_GET_ITEM(list, files->count);
-        if (PyObject_GetBuffer(file, &files->views[files->count], flags)) return false;
+        if (PyObject_GetBuffer(file, &files->views[files->count], PyBUF_SIMPLE)) return false;
     }
     return true;
 }
@@ -56,7 +53,7 @@ static PyObject *call_digest(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!K:digest", &PyList_Type, &list, &seed)) return NULL;
     Files files;
     PyObject *digests = NULL;
-    if (open_files(list, &files, PyBUF_SIMPLE) &&
+    if (open_files(list, &files) &&
         (digests = PyBytes_FromStringAndSize(NULL, files.count * sizeof(Digest)))) {
         Digest *output = (Digest *)PyBytes_AS_STRING(digests);
         PyThreadState *thread = PyEval_SaveThread();
@@ -107,7 +104,7 @@ static PyObject *call_scan(PyObject *Py_UNUSED(module), PyObject *args) {
                           &may_scan))
         return NULL;
     Files files;
-    if (open_files(list, &files, PyBUF_SIMPLE) && add_workspace(&files) &&
+    if (open_files(list, &files) && add_workspace(&files) &&
         has_rows(&outcomes, "outcomes", files.count, 1) && (points = new_entry_points(&files))) {
         uint8_t *outcome = outcomes.buf;
         PyThreadState *thread = PyEval_SaveThread();
@@ -140,22 +137,19 @@ static bool prepare_row(PyObject *points, Bytes file, Row *row) {
     return !PyErr_Occurred();
 }
 
-/* Returns whether the file is intact and stored upright. */
-static bool splice_row(Workspace *work, Bytes file, bool exif, const int64_t *window, int64_t *kept,
+static void splice_row(Workspace *work, Bytes file, bool exif, const int64_t *window, int64_t *kept,
                        Row *row) {
     Jpeg jpeg;
-    if (!row->points || parse_jpeg(file, exif, &jpeg) != INTACT) return false;
+    if (!row->output || parse_jpeg(file, exif, &jpeg) != INTACT) return;
     int64_t rectangle[4];
-    if (row->output)
-        row->size = splice_jpeg(work, &jpeg, (EntryPoint *)PyBytes_AS_STRING(row->points), window,
-                                rectangle, (uint8_t *)PyByteArray_AS_STRING(row->output),
-                                PyByteArray_GET_SIZE(row->output));
+    row->size = splice_jpeg(work, &jpeg, (EntryPoint *)PyBytes_AS_STRING(row->points), window,
+                            rectangle, (uint8_t *)PyByteArray_AS_STRING(row->output),
+                            PyByteArray_GET_SIZE(row->output));
     if (row->size) memcpy(kept, rectangle, sizeof rectangle);
-    return jpeg.orientation <= 1;
 }
 
 static PyObject *splice_all(Files *files, PyObject *list, PyObject *points, bool exif,
-                            const int64_t *windows, int64_t *kept, bool *is_plain) {
+                            const int64_t *windows, int64_t *kept) {
     if (PyList_GET_SIZE(points) != files->count)
         return PyErr_Format(PyExc_ValueError, "each file needs its entry points or None");
     Row *rows = PyMem_Calloc(files->count + 1, sizeof(Row));
@@ -167,8 +161,8 @@ static PyObject *splice_all(Files *files, PyObject *list, PyObject *points, bool
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
         for (Py_ssize_t i = 0; i < files->count; i++)
-            is_plain[i] = splice_row(files->work, file_at(files, i), exif, windows + 4 * i,
-                                     kept + 4 * i, &rows[i]);
+            splice_row(files->work, file_at(files, i), exif, windows + 4 * i, kept + 4 * i,
+                       &rows[i]);
         PyEval_RestoreThread(thread);
     }
     for (Py_ssize_t i = 0; i < files->count; i++) {
@@ -183,49 +177,22 @@ static PyObject *splice_all(Files *files, PyObject *list, PyObject *points, bool
 
 static PyObject *call_splice(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *list, *points, *results = NULL;
-    Py_buffer windows, kept, is_plain;
+    Py_buffer windows, kept;
     int exif;
-    if (!PyArg_ParseTuple(args, "O!O!y*pw*w*:splice", &PyList_Type, &list, &PyList_Type, &points,
-                          &windows, &exif, &kept, &is_plain))
+    if (!PyArg_ParseTuple(args, "O!O!y*pw*:splice", &PyList_Type, &list, &PyList_Type, &points,
+                          &windows, &exif, &kept))
         return NULL;
     Files files;
-    if (open_files(list, &files, PyBUF_SIMPLE) && add_workspace(&files) &&
+    if (open_files(list, &files) && add_workspace(&files) &&
         has_rows(&windows, "windows", files.count, 4 * sizeof(int64_t)) &&
-        has_rows(&kept, "kept", files.count, 4 * sizeof(int64_t)) &&
-        has_rows(&is_plain, "is_plain", files.count, sizeof(bool)))
-        results = splice_all(&files, list, points, exif, windows.buf, kept.buf, is_plain.buf);
-    PyBuffer_Release(&is_plain);
+        has_rows(&kept, "kept", files.count, 4 * sizeof(int64_t)))
+        results = splice_all(&files, list, points, exif, windows.buf, kept.buf);
     PyBuffer_Release(&kept);
     PyBuffer_Release(&windows);
     return close_files(&files, results);
 }
 
-static PyObject *call_load_libjpeg(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *path;
-    return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(load_libjpeg(path)) : NULL;
-}
-
-static PyObject *call_decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *list, *arrays;
-    if (!PyArg_ParseTuple(args, "O!O!:decode", &PyList_Type, &list, &PyList_Type, &arrays))
-        return NULL;
-    Files files, images = {0};
-    bool ok = open_files(list, &files, PyBUF_SIMPLE) && open_files(arrays, &images, PyBUF_CONTIG) &&
-              images.count == files.count;
-    PyThreadState *thread = PyEval_SaveThread();
-    for (Py_ssize_t row = 0; ok && row < files.count; row++) {
-        const Py_buffer *image = &images.views[row];
-        const Py_ssize_t *shape = image->shape;
-        ok = image->ndim == 3 && (shape[2] == 1 || shape[2] == 3) &&
-             decode_jpeg(file_at(&files, row), (Pixels){image->buf, shape[0], shape[1], shape[2]});
-    }
-    PyEval_RestoreThread(thread);
-    return close_files(&files, close_files(&images, PyBool_FromLong(ok)));
-}
-
 static PyMethodDef methods[] = {
-    {"load_libjpeg", call_load_libjpeg, METH_VARARGS, "Find libjpeg for `decode`."},
-    {"decode", call_decode, METH_VARARGS, "Decode each JPEG into its array."},
     {"digest", call_digest, METH_VARARGS, "Hash each file."},
     {"scan", call_scan, METH_VARARGS, "Check each JPEG's coded data, and find its entry points."},
     {"splice", call_splice, METH_VARARGS, "Cut each JPEG down to a window, without decoding it."},

@@ -114,6 +114,9 @@ static inline size_t entry_point_count(size_t file_bytes) {
 /* Reads every code, and fills `points`, which has room for `count` entry points. */
 Outcome scan_jpeg(Workspace *work, const Jpeg *jpeg, EntryPoint *points, size_t count);
 
+/* Room for the header and the DC codes that a spliced file has and its original lacks. */
+enum { EXTRA_OUTPUT_BYTES = 1024 };
+
 /* Writes a JPEG that holds `window` (top, left, bottom, right) and a margin, and sets `kept` to the
  * rectangle that it holds. Both are in the upright image. Returns the JPEG's size, or 0 if the file
  * must be decoded as it is. Wrong entry points cause no invalid memory access. */

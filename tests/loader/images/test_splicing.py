@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 import simplejpeg
+from PIL import ExifTags, Image
 
 from feedline import ops
+from feedline_loader.engines.cpu import libjpeg
+from feedline_loader.engines.cpu.transform import KernelPass
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
-from feedline_loader.images import libjpeg
 from feedline_loader.images.inspection import inspect_image
 from feedline_loader.images.splicing import Outcome, scan, splice
+from feedline_loader.planning.steps import OutputFormat, Resample
 from feedline_protocol.errors import SampleError
 from support.images import encoded, picture
 from support.in_process import ENGINES, crop_job, run_job
@@ -47,18 +50,30 @@ def test_a_spliced_crop_has_the_pixels_of_an_ordinary_decode(seed, op):
 @pytest.mark.parametrize("corner", [(0, 0), (0, 300), (200, 0), (200, 300), (101, 150)])
 def test_a_spliced_file_is_a_valid_jpeg_of_little_more_than_the_crop(jpeg, corner):
     window = np.array([[*corner, corner[0] + 100, corner[1] + 100]])
-    files, kept, is_plain = splice([jpeg], scan([jpeg]).entry_points, [300, 400], window, True)
-    pixels, (file,) = simplejpeg.decode_jpeg(files[0], strict=True), files
-    assert is_plain.all()
+    (file,), kept = splice([jpeg], scan([jpeg]).entry_points, [300, 400], window, True)
+    pixels = simplejpeg.decode_jpeg(file, strict=True)
     assert max(pixels.shape) <= 100 + 16 + 4
-    # This fails if Pillow's wheels stop linking libjpeg-turbo as a shared library.
-    assert np.array_equal(libjpeg.decode(files, kept[:, 2:] - kept[:, :2], 3), [pixels])
+    assert pixels.shape[:2] == tuple(kept[0, 2:] - kept[0, :2])
     assert len(file) < len(jpeg) / 6
 
 
-def test_libjpeg_refuses_a_wrong_size_or_a_broken_file():
-    assert libjpeg.decode([JPEG], np.array([[300, 399]]), 3) is None
-    assert libjpeg.decode([JPEG[:100]], np.array([[300, 400]]), 3) is None
+def test_the_kernel_decodes_upright_baseline_jpegs_and_skips_other_files():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    turned = encoded(PHOTO, exif=exif)
+    narrow, progressive = encoded(PHOTO.resize((399, 300))), encoded(PHOTO, progressive=True)
+    files = [JPEG, turned, narrow, progressive, encoded(PHOTO, "PNG"), JPEG, JPEG[:100], RESTARTS]
+    points = scan(files).entry_points
+    points[5], points[6] = points[5][8:], b""
+    whole = KernelPass(Resample.whole(np.array([[300, 400]] * len(files))))
+    output = np.zeros((len(files), 300, 400, 3), np.uint8)
+    skipped, _ = libjpeg.decode_and_resample(
+        files, points, True, whole, OutputFormat.uint8(3), output
+    )
+    # This fails if Pillow's wheels stop linking libjpeg-turbo as a shared library.
+    assert skipped == [1, 2, 3, 4, 5, 6]
+    assert not output[skipped].any()
+    assert np.array_equal(output[[0, 7]], [simplejpeg.decode_jpeg(JPEG)] * 2)
 
 
 def test_dali_decodes_the_crops_if_pillow_lacks_libjpeg_turbo(monkeypatch):

@@ -19,8 +19,10 @@ def resample(
     planar: bool,
     padding: str | None = None,
     fill: int = 0,
+    entry_points: Sequence[bytes | None] | None = None,
+    exif: bool = False,
     portable: bool = False,
-) -> None:
+) -> tuple[list[int], float]:
     """Resize or pad, flip, normalize and transpose each source's box into its output.
 
     The GIL is released once, for all the images.
@@ -45,9 +47,20 @@ def resample(
         lies outside the windows. A box may then lie anywhere, but must be whole pixels and have
         its output's size.
     fill: the level of constant padding.
+    entry_points: from `splicing.scan`. With them, the sources are files. Each one's window is
+        spliced and decoded just before it is resampled. A file is skipped, and its output is not
+        written, unless it is an intact baseline JPEG that is stored upright and holds its window.
+    exif: whether a file's EXIF orientation counts.
     portable: use the plain C code, which gives the same bytes.
 
-    A bad argument raises ValueError or TypeError before anything is written.
+    Returns the skipped rows, and the seconds spent decoding. A bad argument raises ValueError or
+    TypeError before anything is written.
+    """
+
+def load_libjpeg(dependent: bytes, /) -> bool:
+    """Find libjpeg among the dependencies of the loaded shared library at this path.
+
+    Until that has succeeded, `resample` skips every file.
     """
 
 # Below, `source` and `output` are C-contiguous uint8 images of the same shape, [h, w, 1 or 3].

@@ -11,15 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_loader.engines.cpu.cache import CacheOwner, ImageCache
+from feedline_loader.engines.cpu.libjpeg import decode_and_resample
 from feedline_loader.engines.cpu.reduced import decode_reduced, reduction_factors, scale_down
-from feedline_loader.engines.cpu.transform import resample_to_uint8
+from feedline_loader.engines.cpu.transform import KernelPass, resample_to_uint8
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import PipelinePool
+from feedline_loader.engines.decode_memory import window_bytes
 from feedline_loader.engines.scanner import Scanner
-from feedline_loader.images import libjpeg
 from feedline_loader.images.jpeg import pixels_depend_on_window
 from feedline_loader.images.splicing import EntryPoints, splice
-from feedline_loader.planning.steps import Array, ImageJob, Points, Rects, Resample, areas, rects
+from feedline_loader.planning.steps import (
+    Array,
+    ImageJob,
+    OutputFormat,
+    Points,
+    Rects,
+    Resample,
+    areas,
+    rects,
+)
 from feedline_loader.row_errors import BadRows
 from feedline_protocol.ops import Decode
 
@@ -42,8 +52,7 @@ class DecodePlan:
     entry_points: EntryPoints
 
     def decoded_bytes(self) -> Array:
-        size = self.windows[:, 2:] - self.windows[:, :2]
-        return areas(size) * self.op.channels * self.is_missing
+        return window_bytes(self.windows, self.op.channels) * self.is_missing
 
 
 class CachedDecoder:
@@ -51,12 +60,15 @@ class CachedDecoder:
 
     def __init__(self, pool: PipelinePool, scanner: Scanner, cache: ImageCache | None) -> None:
         self._pool = pool
-        self._scanner = scanner
-        self._cache = cache
+        self.scanner = scanner
+        self.cache = cache
         self._owner = cache.new_owner() if cache else CacheOwner()
 
-    def plan(self, job: ImageJob, op: Decode) -> DecodePlan:
-        """Look up the whole job in the cache, and scan the other files. Raises BadRows."""
+    def plan(self, job: ImageJob, op: Decode, points: EntryPoints | None = None) -> DecodePlan:
+        """Look up the whole job in the cache, and scan the other files. Raises BadRows.
+
+        `points` are the files' entry points, if the job has been scanned already.
+        """
         count, files = len(job), list(job.images)
         plan = DecodePlan(
             job,
@@ -67,14 +79,14 @@ class CachedDecoder:
             factors=reduction_factors(job) if op.reduced else np.ones(count, np.int64),
             will_cache=np.zeros(count, bool),
             keys=[],
-            entry_points=[None] * count,
+            entry_points=points or [None] * count,
         )
-        if self._cache is not None:
-            self._look_up(plan, files, self._cache)
+        if self.cache is not None:
+            self._look_up(plan, files, self.cache)
         # A cached image passed the scan before it was decoded.
-        if rows := np.flatnonzero(plan.is_missing).tolist():
+        if not points and (rows := np.flatnonzero(plan.is_missing).tolist()):
             try:
-                _scatter(self._scanner.entry_points(_take(files, rows)), plan.entry_points, rows)
+                _scatter(self.scanner.entry_points(_take(files, rows)), plan.entry_points, rows)
             except BadRows as bad:
                 raise BadRows({rows[at]: reason for at, reason in bad.reasons.items()}) from None
         return plan
@@ -110,18 +122,18 @@ class CachedDecoder:
         def adapt(step: Resample) -> Resample:
             return scale_down(step.relative_to(origins), factors)
 
-        if self._cache is None:
+        if self.cache is None:
             return _job_on_arrays(job, images, adapt)
         keys = plan.keys[chunk]
         if not (step := _cacheable_crop(job)):
             if rows := np.flatnonzero(plan.will_cache[chunk]).tolist():
-                self._cache.add([(keys[row], images[row].copy()) for row in rows], self._owner)
+                self.cache.add([(keys[row], images[row].copy()) for row in rows], self._owner)
             return _job_on_arrays(job, images, adapt)
         # Cache the resized crops, not whole images. Flips may be random, so apply them later.
         if rows := missing.tolist():
             unflipped = replace(adapt(step).select(rows), flips=None)
             crops = resample_to_uint8(_take(images, rows), unflipped)
-            self._cache.add(zip(_take(keys, rows), crops, strict=True), self._owner)
+            self.cache.add(zip(_take(keys, rows), crops, strict=True), self._owner)
             _scatter(crops, images, rows)
         only_flips = replace(Resample.whole(step.size), flips=step.flips)
         return _job_on_arrays(job, images, lambda _: only_flips)
@@ -137,26 +149,26 @@ class CachedDecoder:
             else:
                 plan.factors[row] = 1
         if (rest := np.flatnonzero(plan.factors[rows] == 1)).size:
-            decoded, origins[rest] = self._decode_crops(plan, rows[rest])
-            _scatter(decoded, images, rest.tolist())
+            _scatter(self._decode_crops(plan, rows[rest]), images, rest.tolist())
+            origins[rest] = plan.windows[rows[rest], :2]
         return images, origins
 
-    def _decode_crops(self, plan: DecodePlan, chosen: Array) -> tuple[list[Any], Points]:
+    def _decode_crops(self, plan: DecodePlan, chosen: Array) -> list[Any]:
         op, windows, rows = plan.op, plan.windows[chosen], chosen.tolist()
         files, points = _take(plan.job.images, rows), _take(plan.entry_points, rows)
-        files, kept, is_plain = splice(files, points, plan.job.sizes[chosen], windows, op.exif)
         images: list[Any] = [None] * len(files)
-        origins, rows = kept[:, :2], np.flatnonzero(is_plain).tolist()
-        sizes = (kept[:, 2:] - origins)[is_plain]
-        if plain := libjpeg.decode(_take(files, rows), sizes, op.channels):
-            _scatter(plain, images, rows)
-        else:
-            is_plain[:] = False  # DALI decides whether a file is a bad sample.
-        if rows := np.flatnonzero(~is_plain).tolist():
-            inside = windows[rows] - rects(origins[rows], origins[rows])
-            _scatter(decode_windows(self._pool, op, _take(files, rows), inside), images, rows)
-            origins[rows] = windows[rows, :2]
-        return images, origins
+        rows = list(range(len(files)))
+        if points.count(None) < len(points):
+            crop = Resample(windows, windows.astype(np.float64), windows[:, 2:] - windows[:, :2])
+            images = [np.empty((*size, op.channels), np.uint8) for size in crop.size.tolist()]
+            uint8 = OutputFormat.uint8(op.channels)
+            rows, _ = decode_and_resample(files, points, op.exif, KernelPass(crop), uint8, images)
+        if rows:  # DALI also decides whether a file that libjpeg refused is a bad sample.
+            sizes, windows = plan.job.sizes[chosen[rows]], windows[rows]
+            files, kept = splice(_take(files, rows), _take(points, rows), sizes, windows, op.exif)
+            inside = windows - rects(kept[:, :2], kept[:, :2])
+            _scatter(decode_windows(self._pool, op, files, inside), images, rows)
+        return images
 
 
 def _take(items: Sequence[Any], rows: list[int]) -> list[Any]:

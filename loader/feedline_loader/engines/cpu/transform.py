@@ -12,6 +12,7 @@ import numpy as np
 from feedline_loader.engines.cpu import _kernel
 from feedline_loader.engines.dali.graph import graph_results, run_graph
 from feedline_loader.engines.dali.pipelines import PipelinePool
+from feedline_loader.images.splicing import EntryPoints
 from feedline_loader.planning.steps import (
     Array,
     Branch,
@@ -36,14 +37,18 @@ _WHOLE_IMAGE = np.array([[0, 0, 2**31, 2**31]])
 
 
 @dataclass(frozen=True)
-class _KernelPass:
+class KernelPass:
     """One call of the kernel. With `padding`, the step's box may extend past its window."""
 
     step: Resample
     padding: Padding | None = None
 
+    def select(self, rows: slice) -> "KernelPass":
+        # The kernel needs only the padding's mode and fill, which are the same for every row.
+        return KernelPass(self.step.select(rows), self.padding)
 
-_Group = _KernelPass | list[Step]
+
+_Group = KernelPass | list[Step]
 
 
 def transform_view(
@@ -56,18 +61,24 @@ def transform_view(
         steps = (*steps, Resample.whole(view.size))
     *leading, last = _group_steps(steps)
     images = _apply_groups(pool, (name,), images, leading)
-    if isinstance(last, _KernelPass):
-        _run_kernel(images, last, view.output_format, output)
+    if isinstance(last, KernelPass):
+        run_kernel(images, last, view.output_format, output)
     else:
         job = _graph_job(images, last, view.output_format)
         run_graph(pool, job, {"": output}, key=(name,))
+
+
+def sole_kernel_pass(view: View) -> KernelPass | None:
+    """The one call of the kernel that runs all of the view's steps, if there is such a call."""
+    group, *others = _group_steps(view.steps)
+    return group if isinstance(group, KernelPass) and not others else None
 
 
 def _apply_groups(
     pool: PipelinePool, path: StepPath, images: Sequence[Array], groups: list[_Group]
 ) -> Sequence[Array]:
     for index, group in enumerate(groups):
-        if isinstance(group, _KernelPass):
+        if isinstance(group, KernelPass):
             images = _run_kernel_to_uint8(images, group)
         elif isinstance(step := group[0], Branch):
             images = _apply_branch(pool, (*path, index), images, step)
@@ -93,37 +104,40 @@ def _apply_branch(
 
 def resample_to_uint8(images: Sequence[Array], step: Resample) -> list[Array]:
     """Resample into new uint8 HWC images."""
-    return _run_kernel_to_uint8(images, _KernelPass(step))
+    return _run_kernel_to_uint8(images, KernelPass(step))
 
 
 def normalize_affine(finishing: Finishing, pixels: Array, output: Array) -> None:
     """Like `finishing.apply` when `finishing.is_affine`, but twice as fast, using the C kernel."""
     size = pixels.shape[2:] if finishing.planar else pixels.shape[1:3]
-    identity = _KernelPass(Resample.whole(np.broadcast_to(size, (len(pixels), 2))))
+    identity = KernelPass(Resample.whole(np.broadcast_to(size, (len(pixels), 2))))
     scales, shifts = finishing.scale, finishing.shift
     if not finishing.planar:
-        _run_kernel(pixels, identity, OutputFormat(scales, shifts), output)
+        run_kernel(pixels, identity, OutputFormat(scales, shifts), output)
         return
     for channel, (scale, shift) in enumerate(zip(scales, shifts, strict=True)):
         planes = np.s_[:, channel, :, :, None]
-        _run_kernel(pixels[planes], identity, OutputFormat((scale,), (shift,)), output[planes])
+        run_kernel(pixels[planes], identity, OutputFormat((scale,), (shift,)), output[planes])
 
 
-def _run_kernel_to_uint8(images: Sequence[Array], kernel_pass: _KernelPass) -> list[Array]:
+def _run_kernel_to_uint8(images: Sequence[Array], kernel_pass: KernelPass) -> list[Array]:
     channels = images[0].shape[2]
     output = [np.empty((*size, channels), np.uint8) for size in kernel_pass.step.size.tolist()]
-    _run_kernel(images, kernel_pass, OutputFormat.uint8(channels), output)
+    run_kernel(images, kernel_pass, OutputFormat.uint8(channels), output)
     return output
 
 
-def _run_kernel(
+def run_kernel(
     images: Sequence[Array] | Array,
-    kernel_pass: _KernelPass,
+    kernel_pass: KernelPass,
     output_format: OutputFormat,
     output: Output,
-) -> None:
+    entry_points: EntryPoints | None = None,
+    exif: bool = False,
+) -> tuple[list[int], float]:
+    """See `_kernel.resample`."""
     step, padding = kernel_pass.step, kernel_pass.padding
-    _kernel.resample(
+    return _kernel.resample(
         images,
         step.window,
         step.box,
@@ -135,6 +149,8 @@ def _run_kernel(
         output_format.planar,
         padding.mode if padding else None,
         padding.fill if padding else 0,
+        entry_points,
+        exif,
     )
 
 
@@ -149,7 +165,7 @@ def _group_steps(steps: Sequence[Step]) -> list[_Group]:
     for step in steps:
         last = groups[-1] if groups else None
         if isinstance(step, Padding):
-            if isinstance(last, _KernelPass) and _is_only_a_crop(last):
+            if isinstance(last, KernelPass) and _is_only_a_crop(last):
                 groups[-1] = _padding_pass(step, last.step.window)
             else:
                 whole = _WHOLE_IMAGE.repeat(len(step.inputs["start"]), axis=0)
@@ -158,30 +174,30 @@ def _group_steps(steps: Sequence[Step]) -> list[_Group]:
             groups.append([step])
         elif isinstance(last, list) and isinstance(last[0], Resample):
             last.append(step)
-        elif isinstance(last, _KernelPass) and _is_only_padding(last) and step.filter is None:
+        elif isinstance(last, KernelPass) and _is_only_padding(last) and step.filter is None:
             corner = last.step.box[:, :2]
             box = step.box + rects(corner, corner)
             fused = Resample(last.step.window, box, step.size, flips=step.flips)
-            groups[-1] = _KernelPass(fused, last.padding)
+            groups[-1] = KernelPass(fused, last.padding)
         else:
-            groups.append([step] if step.gives_floats else _KernelPass(step))
+            groups.append([step] if step.gives_floats else KernelPass(step))
     return groups
 
 
-def _is_only_a_crop(kernel_pass: _KernelPass) -> bool:
+def _is_only_a_crop(kernel_pass: KernelPass) -> bool:
     step = kernel_pass.step
     return kernel_pass.padding is None and step.filter is None and step.flips is None
 
 
-def _is_only_padding(kernel_pass: _KernelPass) -> bool:
+def _is_only_padding(kernel_pass: KernelPass) -> bool:
     return kernel_pass.padding is not None and kernel_pass.step.flips is None
 
 
-def _padding_pass(padding: Padding, window: Rects) -> _KernelPass:
+def _padding_pass(padding: Padding, window: Rects) -> KernelPass:
     size = padding.inputs["shape"]
     corner = window[:, :2] + padding.inputs["start"]
     box = rects(corner, corner + size).astype(np.float64)
-    return _KernelPass(Resample(window, box, size), padding)
+    return KernelPass(Resample(window, box, size), padding)
 
 
 def _graph_job(images: Sequence[Array], steps: list[Step], output_format: OutputFormat) -> ImageJob:

@@ -213,7 +213,8 @@ def test_threads_do_not_disturb_each_other():
 def test_empty_batch_is_accepted():
     empty = np.empty((0, 4, 4, 3), np.uint8)
     windows, boxes = np.empty((0, 4), np.int64), np.empty((0, 4))
-    assert _kernel.resample([], windows, boxes, None, empty, "bilinear", SCALE, SHIFT, True) is None
+    result = _kernel.resample([], windows, boxes, None, empty, "bilinear", SCALE, SHIFT, True)
+    assert result == ([], 0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,125 @@
+"""Running one recipe's jobs on the tuned CPU engine: in chunks, on the engine's threads."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from feedline_loader.engines.cpu.decode import CachedDecoder, DecodePlan
+from feedline_loader.engines.cpu.libjpeg import decode_and_resample
+from feedline_loader.engines.cpu.transform import KernelPass, sole_kernel_pass, transform_view
+from feedline_loader.engines.dali.pipelines import PipelinePool
+from feedline_loader.engines.decode_memory import DecodeMemory, split_rows, window_bytes
+from feedline_loader.images.splicing import EntryPoints
+from feedline_loader.planning.steps import ImageJob, Output
+
+# Each chunk costs some time in Python, so chunks are as large as these limits allow.
+_MIN_CHUNK_ROWS = 16
+# A chunk's pixels should still be in the processor's cache when they are resized.
+_MAX_CHUNK_BYTES = 12 << 20
+
+_Seconds = tuple[float, float]
+"""The time that a chunk took to decode, and to transform."""
+
+
+def min_chunks(rows: int, threads: int) -> int:
+    return max(1, min(threads, rows // _MIN_CHUNK_ROWS))
+
+
+@dataclass
+class ChunkRunner:
+    """A `Runner`. It fuses decoding and transforming into one call of the kernel where it can."""
+
+    workers: Executor
+    threads: int
+    memory: DecodeMemory
+    decoder: CachedDecoder
+    transform_pool: PipelinePool
+
+    def __call__(self, job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
+        if kernel_pass := self._fusable_pass(job):
+            points = self.decoder.scanner.entry_points(list(job.images))
+            ((name, output),) = outputs.items()
+            rest, seconds = self._run_fused(job, points, kernel_pass, output)
+            if len(rest) == len(job):
+                seconds += self._run_in_stages(job, outputs, points)
+            elif rest:
+                output, points = [output[row] for row in rest], [points[row] for row in rest]
+                seconds += self._run_in_stages(job.select(rest), {name: output}, points)
+        else:
+            seconds = self._run_in_stages(job, outputs)
+        decode, transform = map(sum, zip(*seconds, strict=True))
+        return {"decode": decode, "transform": transform}
+
+    def _fusable_pass(self, job: ImageJob) -> KernelPass | None:
+        view, *other_views = job.views.values()
+        if not job.decode or job.decode.reduced or self.decoder.cache or other_views:
+            return None
+        return sole_kernel_pass(view)
+
+    def _run_fused(
+        self, job: ImageJob, points: EntryPoints, kernel_pass: KernelPass, output: Output
+    ) -> tuple[list[int], list[_Seconds]]:
+        """Also returns the rows that the kernel could not decode.
+
+        Each thread holds only one decoded image at a time, so a chunk can be of any length.
+        """
+        if points.count(None) == len(points):
+            return list(range(len(job))), []
+        op, files, (view,) = job.decode, list(job.images), job.views.values()
+        assert op is not None
+        max_bytes = int(window_bytes(kernel_pass.step.window, op.channels).max())
+        rest: list[int] = []
+
+        def run_chunk(rows: slice) -> _Seconds:
+            chunk = files[rows], points[rows], op.exif, kernel_pass.select(rows)
+            with self.memory.reserve(max_bytes):
+                started_at = time.perf_counter()
+                skipped, decode = decode_and_resample(*chunk, view.output_format, output[rows])
+            rest.extend(rows.start + row for row in skipped)
+            return decode, time.perf_counter() - started_at - decode
+
+        step = self._max_rows(len(job))
+        chunks = (slice(start, start + step) for start in range(0, len(job), step))
+        seconds = self._run_all(partial(run_chunk, rows) for rows in chunks)
+        return sorted(rest), seconds
+
+    def _run_in_stages(
+        self, job: ImageJob, outputs: dict[str, Output], points: EntryPoints | None = None
+    ) -> list[_Seconds]:
+        """Decode all of a chunk's images, or take them from the cache, and then transform them."""
+        plan = self.decoder.plan(job, job.decode, points) if job.decode else None
+        row_bytes = plan.decoded_bytes() if plan else np.zeros(len(job), np.int64)
+        max_bytes = min(_MAX_CHUNK_BYTES, self.memory.capacity // self.threads)
+        chunks = split_rows(row_bytes, max_bytes, self._max_rows(len(job)))
+        run_chunk = partial(self._decode_then_transform, plan or job, outputs)
+        return self._run_all(partial(run_chunk, *chunk) for chunk in chunks)
+
+    def _decode_then_transform(
+        self, source: DecodePlan | ImageJob, outputs: dict[str, Output], rows: slice, size: int
+    ) -> _Seconds:
+        with self.memory.reserve(size):
+            started_at = time.perf_counter()
+            if isinstance(source, DecodePlan):
+                chunk = self.decoder.decode(source, rows)
+            else:
+                chunk = source.select(rows)
+            decoded_at = time.perf_counter()
+            for name, view in chunk.views.items():
+                transform_view(self.transform_pool, name, chunk.images, view, outputs[name][rows])
+        return decoded_at - started_at, time.perf_counter() - decoded_at
+
+    def _run_all(self, tasks: Iterable[Callable[[], _Seconds]]) -> list[_Seconds]:
+        futures = list(map(self.workers.submit, tasks))
+        # Even after a failure, no thread may still be writing when the outputs are reused. Waiting
+        # for the last chunk first wakes this thread least often.
+        for future in reversed(futures):
+            future.exception()
+        return [future.result() for future in futures]
+
+    def _max_rows(self, rows: int) -> int:
+        return math.ceil(rows / min_chunks(rows, self.threads))
