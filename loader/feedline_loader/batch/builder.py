@@ -22,7 +22,6 @@ from feedline_loader.planning.field import BatchContext, FieldPlan
 from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
-from feedline_loader.storage_time import StorageTimer
 from feedline_protocol.columns import Column
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.keyed import Ids
@@ -138,16 +137,13 @@ class BatchBuilder:
 
     def read(self, pending: PendingBatch) -> None:
         """The only step that waits for storage. Unreadable samples get substitutes."""
-        with StorageTimer() as timer:
-            # Clear `pending` first, so that a retry after an exception reads the whole batch.
-            stored, pending.stored = pending.stored, None
-            ids = pending.substitutes.ids
-            stored = self._reader.read(ids) if stored is None else self._reader.reread(stored, ids)
-            while stored.errors:
-                pending.substitutes.replace(stored.errors)
-                stored = self._reader.reread(stored, ids)
-        pending.seconds["storage"] += timer.storage
-        pending.seconds["read"] += timer.elapsed - timer.storage
+        # Clear `pending` first, so that a retry after an exception reads the whole batch.
+        stored, pending.stored = pending.stored, None
+        reader, ids, seconds = self._reader, pending.substitutes.ids, pending.seconds
+        stored = reader.reread(stored, ids, seconds) if stored else reader.read(ids, seconds)
+        while stored.errors:
+            pending.substitutes.replace(stored.errors)
+            stored = reader.reread(stored, ids, seconds)
         pending.stored = stored
 
     def compute(
@@ -183,9 +179,10 @@ class BatchBuilder:
         return replace(batch, columns=columns, compact=())
 
     def _build_survey(self, ids: Ids, draws: Draws, allocate: Allocate) -> BatchContext:
-        if (stored := self._reader.read(ids)).errors:
+        seconds = defaultdict[str, float](float)
+        if (stored := self._reader.read(ids, seconds)).errors:
             raise BadRows(stored.errors)
-        return self._run_fields(stored, len(ids), draws, allocate, defaultdict(float))
+        return self._run_fields(stored, len(ids), draws, allocate, seconds)
 
     def _run_fields(
         self,

@@ -29,16 +29,17 @@ class AdaptiveReader:
         self._columns = columns
         self._seconds_per_sample = 0.0
 
-    def read(self, ids: Ids) -> Rows:
-        rows, seconds = self._read(ids)
-        self._seconds_per_sample += (seconds - self._seconds_per_sample) / 2
+    def read(self, ids: Ids, seconds: dict[str, float]) -> Rows:
+        """Adds the time that it takes to the stages "storage" and "read" in `seconds`."""
+        rows, per_sample = self._read(ids, seconds)
+        self._seconds_per_sample += (per_sample - self._seconds_per_sample) / 2
         return rows
 
-    def reread(self, stored: Rows, ids: Ids) -> Rows:
+    def reread(self, stored: Rows, ids: Ids, seconds: dict[str, float]) -> Rows:
         """`stored`, with each row that has an error replaced by the sample that `ids` now names."""
         rows = sorted(stored.errors)
         # The time is not averaged in: for so few samples, it is mostly the fixed cost of a read.
-        new, _ = self._read(ids[rows])
+        new, _ = self._read(ids[rows], seconds)
         order = np.arange(len(ids))
         order[rows] = len(ids) + np.arange(len(rows))
         columns: dict[str, Column] = {}
@@ -49,9 +50,16 @@ class AdaptiveReader:
             )
         return Rows(columns, {rows[row]: reason for row, reason in new.errors.items()})
 
-    def _read(self, ids: Ids) -> tuple[Rows, float]:
-        is_slow = self._seconds_per_sample > _SLOW_SECONDS_PER_SAMPLE
-        return self._read_in_parallel(ids) if is_slow else self._timed_read(ids)
+    def _read(self, ids: Ids, seconds: dict[str, float]) -> tuple[Rows, float]:
+        timer = StorageTimer()
+        if self._seconds_per_sample > _SLOW_SECONDS_PER_SAMPLE:
+            with timer:
+                result = self._read_in_parallel(ids)
+        else:
+            result = self._timed_read(ids, timer)
+        seconds["storage"] += timer.storage
+        seconds["read"] += timer.elapsed - timer.storage
+        return result
 
     def _read_in_parallel(self, ids: Ids) -> tuple[Rows, float]:
         count = math.ceil(len(ids) * self._seconds_per_sample / _TARGET_SECONDS_PER_CHUNK)
@@ -65,12 +73,12 @@ class AdaptiveReader:
         columns = {name: _concatenate([rows.columns[name] for rows in results]) for name in names}
         return Rows(columns, errors), float(np.median(seconds))
 
-    def _timed_read(self, ids: Ids) -> tuple[Rows, float]:
+    def _timed_read(self, ids: Ids, timer: StorageTimer | None = None) -> tuple[Rows, float]:
         """The rows, and the seconds per sample that the thread slept while reading them.
 
         Large files in the page cache take long too, but more threads would only use more memory.
         """
-        with StorageTimer() as timer:
+        with timer or StorageTimer() as timer:
             rows = self._source.read(ids, self._columns)
         return rows, timer.asleep / len(ids)
 

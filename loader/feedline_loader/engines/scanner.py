@@ -4,8 +4,6 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from feedline_loader.images.splicing import NO_STORE, EntryPoints, Outcome, scan
 from feedline_loader.row_errors import BadRows
 from feedline_loader.storage.entry_point_store import EntryPointStore
@@ -22,14 +20,14 @@ class Scanner:
         """Raises BadRows for damaged files. New files are scanned on the engine's threads."""
         store = self._store
         found = scan(files, store.handle if store else NO_STORE, may_scan=False)
-        if rows := np.flatnonzero(found.outcomes == Outcome.NOT_SCANNED.value).tolist():
+        if rows := found.rows_with(Outcome.NOT_SCANNED):
             scan_and_store = partial(scan, store=store.prepare_to_write() if store else NO_STORE)
             tasks = [rows[at : at + _ROWS_PER_TASK] for at in range(0, len(rows), _ROWS_PER_TASK)]
             scans = self._workers.map(scan_and_store, ([files[r] for r in task] for task in tasks))
             for task, scanned in zip(tasks, scans, strict=True):
-                found.outcomes[task] = scanned.outcomes
-                for row, points in zip(task, scanned.entry_points, strict=True):
-                    found.entry_points[row] = points
+                for at, row in enumerate(task):
+                    found.outcomes[row] = scanned.outcomes[at]
+                    found.entry_points[row] = scanned.entry_points[at]
                 if store and scanned.write_errno:
                     store.report(scanned.write_errno)
         if errors := found.errors():

@@ -8,7 +8,7 @@ def digest(files: list[Any], seed: int, /) -> bytes:
 
 def scan(
     files: list[Any],
-    outcomes: NDArray[np.uint8],
+    outcomes: bytearray,
     store: tuple[int, int, int, int, int],
     may_scan: bool,
     /,

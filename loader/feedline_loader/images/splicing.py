@@ -41,13 +41,21 @@ _DAMAGE: dict[int, str] = {
 
 class Scan(NamedTuple):
     entry_points: EntryPoints
-    outcomes: NDArray[np.uint8]
+    outcomes: bytearray
     write_errno: int = 0
 
     def errors(self) -> dict[int, str]:
         """Why each damaged file is a bad sample, by row."""
-        rows = np.flatnonzero(self.outcomes > Outcome.NOT_SCANNED.value).tolist()
-        return {row: f"damaged JPEG: {_DAMAGE[self.outcomes[row]]}" for row in rows}
+        return {
+            row: f"damaged JPEG: {damage}"
+            for outcome, damage in _DAMAGE.items()
+            for row in self.rows_with(outcome)
+        }
+
+    def rows_with(self, outcome: int) -> list[int]:
+        if outcome not in self.outcomes:  # The usual case, which needs no loop in Python.
+            return []
+        return [row for row, found in enumerate(self.outcomes) if found == outcome]
 
 
 class Spliced(NamedTuple):
@@ -60,7 +68,7 @@ def scan(
     files: list[Any], store: tuple[int, int, int, int, int] = NO_STORE, may_scan: bool = True
 ) -> Scan:
     """Load each file's entry points from the store, or else scan the file and store them."""
-    outcomes = np.zeros(len(files), np.uint8)
+    outcomes = bytearray(len(files))
     if not HAS_EXTENSION:
         return Scan([None] * len(files), outcomes)
     entry_points, write_errno = _splice.scan(files, outcomes, store, may_scan)

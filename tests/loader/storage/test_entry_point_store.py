@@ -27,7 +27,7 @@ def fill(store, files=FILES):
 
 def hits(store, files=FILES):
     found = scan(files, store.prepare_to_write(), may_scan=False)
-    return int((found.outcomes == Outcome.INTACT).sum())
+    return found.outcomes.count(Outcome.INTACT)
 
 
 def file_in(cache_dir):

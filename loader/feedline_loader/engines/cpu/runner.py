@@ -42,14 +42,7 @@ class ChunkRunner:
 
     def __call__(self, job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
         if kernel_pass := self._fusable_pass(job):
-            points = self.decoder.scanner.entry_points(list(job.images))
-            ((name, output),) = outputs.items()
-            rest, seconds = self._run_fused(job, points, kernel_pass, output)
-            if len(rest) == len(job):
-                seconds += self._run_in_stages(job, outputs, points)
-            elif rest:
-                output, points = [output[row] for row in rest], [points[row] for row in rest]
-                seconds += self._run_in_stages(job.select(rest), {name: output}, points)
+            seconds = self._run_fused(job, outputs, kernel_pass)
         else:
             seconds = self._run_in_stages(job, outputs)
         decode, transform = map(sum, zip(*seconds, strict=True))
@@ -62,31 +55,35 @@ class ChunkRunner:
         return sole_kernel_pass(view)
 
     def _run_fused(
-        self, job: ImageJob, points: EntryPoints, kernel_pass: KernelPass, output: Output
-    ) -> tuple[list[int], list[_Seconds]]:
-        """Also returns the rows that the kernel could not decode.
-
-        Each thread holds only one decoded image at a time, so a chunk can be of any length.
-        """
-        if points.count(None) == len(points):
-            return list(range(len(job))), []
-        op, files, (view,) = job.decode, list(job.images), job.views.values()
+        self, job: ImageJob, outputs: dict[str, Output], kernel_pass: KernelPass
+    ) -> list[_Seconds]:
+        """Each thread holds only one decoded image at a time, so a chunk can be of any length."""
+        op, files, ((name, view),) = job.decode, list(job.images), job.views.items()
         assert op is not None
+        # All NumPy calls come before the scan, which evicts NumPy's code from the CPU's cache.
         max_bytes = int(window_bytes(kernel_pass.step.window, op.channels).max())
-        rest: list[int] = []
+        step, output = self._max_rows(len(job)), outputs[name]
+        slices = (slice(start, start + step) for start in range(0, len(job), step))
+        chunks = [(rows, kernel_pass.select(rows), output[rows]) for rows in slices]
+        points = self.decoder.scanner.entry_points(files)
+        if points.count(None) == len(points):
+            return self._run_in_stages(job, outputs, points)
+        skipped: list[int] = []
 
-        def run_chunk(rows: slice) -> _Seconds:
-            chunk = files[rows], points[rows], op.exif, kernel_pass.select(rows)
+        def run_chunk(rows: slice, chunk_pass: KernelPass, chunk_output: Output) -> _Seconds:
             with self.memory.reserve(max_bytes):
                 started_at = time.perf_counter()
-                skipped, decode = decode_and_resample(*chunk, view.output_format, output[rows])
-            rest.extend(rows.start + row for row in skipped)
+                left, decode = decode_and_resample(
+                    files[rows], points[rows], op.exif, chunk_pass, view.output_format, chunk_output
+                )
+            skipped.extend(rows.start + row for row in left)
             return decode, time.perf_counter() - started_at - decode
 
-        step = self._max_rows(len(job))
-        chunks = (slice(start, start + step) for start in range(0, len(job), step))
-        seconds = self._run_all(partial(run_chunk, rows) for rows in chunks)
-        return sorted(rest), seconds
+        seconds = self._run_all(partial(run_chunk, *chunk) for chunk in chunks)
+        if rows := sorted(skipped):
+            rest, rest_points = [output[row] for row in rows], [points[row] for row in rows]
+            seconds += self._run_in_stages(job.select(rows), {name: rest}, rest_points)
+        return seconds
 
     def _run_in_stages(
         self, job: ImageJob, outputs: dict[str, Output], points: EntryPoints | None = None
