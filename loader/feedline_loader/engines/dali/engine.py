@@ -1,5 +1,6 @@
 """The DALI engine, which runs every step in a DALI graph, on a GPU or on the CPU."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,6 +19,9 @@ from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.splicing import Spliced, splice
 from feedline_loader.planning.steps import ImageJob, Output
 from feedline_loader.storage.entry_point_store import EntryPointStore
+
+# malloc maps larger buffers anew each time, and their page faults cost a sixth of the CPU time.
+_MAX_HEAP_BYTES = 24 << 20
 
 
 class DaliEngine(DaliDecodingEngine):
@@ -50,12 +54,18 @@ class DaliEngine(DaliDecodingEngine):
             row_bytes = window_bytes(windows, channels)
             max_bytes = self._memory.capacity // self._max_in_flight
             with self._in_flight:
-                for rows, size in split_rows(row_bytes, max_bytes, len(job)):
+                for rows, size in split_rows(row_bytes, max_bytes, self._max_rows(job)):
                     with self._memory.reserve(size):
                         run_graph(pool, job.select(rows), {n: o[rows] for n, o in outputs.items()})
             return {}
 
         return run
+
+    def _max_rows(self, job: ImageJob) -> int:
+        if self.config.gpu is not None:
+            return len(job)
+        parts = math.ceil(max(view.nbytes() for view in job.views.values()) / _MAX_HEAP_BYTES)
+        return max(math.ceil(len(job) / parts), 4 * self.threads)
 
     def batches_in_flight(self, batch_size: int) -> int:
         return self._max_in_flight
