@@ -54,6 +54,14 @@ class DecodePlan:
     def decoded_bytes(self) -> Array:
         return window_bytes(self.windows, self.op.channels) * self.is_missing
 
+    def job_if_all_cached(self) -> ImageJob | None:
+        """An equivalent job on the cached arrays, unless some image has to be decoded."""
+        if self.is_missing.any():
+            return None
+        if step := _cacheable_crop(self.job):
+            return _job_on_crops(self.job, self.images, step)
+        return ImageJob(self.images, None, self.job.views, self.job.sizes)
+
 
 class CachedDecoder:
     """Turns one recipe's jobs on encoded files into equivalent jobs on decoded arrays."""
@@ -135,8 +143,7 @@ class CachedDecoder:
             crops = resample_to_uint8(_take(images, rows), unflipped)
             self.cache.add(zip(_take(keys, rows), crops, strict=True), self._owner)
             _scatter(crops, images, rows)
-        only_flips = replace(Resample.whole(step.size), flips=step.flips)
-        return _job_on_arrays(job, images, lambda _: only_flips)
+        return _job_on_crops(job, images, step)
 
     def _decode_rows(self, plan: DecodePlan, rows: Array) -> tuple[list[Any], Points]:
         """The rows' pixels, and where the top left corner of each lies in its whole image."""
@@ -189,6 +196,11 @@ def _cacheable_crop(job: ImageJob) -> Resample | None:
     """The first step of the job's only view, if it is a non-random resize to uint8."""
     step, *others = (view.first_resample for view in job.views.values())
     return None if others or step.is_random or step.gives_floats or step.filter is None else step
+
+
+def _job_on_crops(job: ImageJob, crops: list[Any], step: Resample) -> ImageJob:
+    only_flips = replace(Resample.whole(step.size), flips=step.flips)
+    return _job_on_arrays(job, crops, lambda _: only_flips)
 
 
 def _job_on_arrays(

@@ -6,16 +6,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
+from typing import TypeVar
 
 from feedline_loader.engines.cpu.decode import CachedDecoder, DecodePlan
 from feedline_loader.engines.cpu.libjpeg import decode_and_resample
-from feedline_loader.engines.cpu.transform import KernelPass, sole_kernel_pass, transform_view
+from feedline_loader.engines.cpu.transform import (
+    KernelPass,
+    run_kernel,
+    sole_kernel_pass,
+    transform_view,
+)
 from feedline_loader.engines.dali.pipelines import PipelinePool
 from feedline_loader.engines.decode_memory import DecodeMemory, split_rows, window_bytes
 from feedline_loader.images.splicing import EntryPoints
 from feedline_loader.planning.steps import ImageJob, Output
+from feedline_protocol.ops import Decode
+
+Result = TypeVar("Result")
 
 # Each chunk costs some time in Python, so chunks are as large as these limits allow.
 _MIN_CHUNK_ROWS = 16
@@ -41,30 +48,23 @@ class ChunkRunner:
     transform_pool: PipelinePool
 
     def __call__(self, job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
-        if kernel_pass := self._fusable_pass(job):
-            seconds = self._run_fused(job, outputs, kernel_pass)
+        op = job.decode
+        if op and not (op.reduced or self.decoder.cache) and (kernel_pass := _sole_pass(job)):
+            seconds = self._run_fused(job, op, outputs, kernel_pass)
         else:
             seconds = self._run_in_stages(job, outputs)
         decode, transform = map(sum, zip(*seconds, strict=True))
         return {"decode": decode, "transform": transform}
 
-    def _fusable_pass(self, job: ImageJob) -> KernelPass | None:
-        view, *other_views = job.views.values()
-        if not job.decode or job.decode.reduced or self.decoder.cache or other_views:
-            return None
-        return sole_kernel_pass(view)
-
     def _run_fused(
-        self, job: ImageJob, outputs: dict[str, Output], kernel_pass: KernelPass
+        self, job: ImageJob, op: Decode, outputs: dict[str, Output], kernel_pass: KernelPass
     ) -> list[_Seconds]:
         """Each thread holds only one decoded image at a time, so a chunk can be of any length."""
-        op, files, ((name, view),) = job.decode, list(job.images), job.views.items()
-        assert op is not None
+        files, ((name, view),) = list(job.images), job.views.items()
         # All NumPy calls come before the scan, which evicts NumPy's code from the CPU's cache.
         max_bytes = int(window_bytes(kernel_pass.step.window, op.channels).max())
-        step, output = self._max_rows(len(job)), outputs[name]
-        slices = (slice(start, start + step) for start in range(0, len(job), step))
-        chunks = [(rows, kernel_pass.select(rows), output[rows]) for rows in slices]
+        output = outputs[name]
+        chunks = [(rows, kernel_pass.select(rows), output[rows]) for rows in self._slices(job)]
         points = self.decoder.scanner.entry_points(files)
         if points.count(None) == len(points):
             return self._run_in_stages(job, outputs, points)
@@ -89,28 +89,49 @@ class ChunkRunner:
         self, job: ImageJob, outputs: dict[str, Output], points: EntryPoints | None = None
     ) -> list[_Seconds]:
         """Decode all of a chunk's images, or take them from the cache, and then transform them."""
-        plan = self.decoder.plan(job, job.decode, points) if job.decode else None
-        row_bytes = plan.decoded_bytes() if plan else np.zeros(len(job), np.int64)
+        if job.decode is None:
+            return self._transform(job, outputs)
+        plan = self.decoder.plan(job, job.decode, points)
+        if cached := plan.job_if_all_cached():
+            return self._transform(cached, outputs)
         max_bytes = min(_MAX_CHUNK_BYTES, self.memory.capacity // self.threads)
-        chunks = split_rows(row_bytes, max_bytes, self._max_rows(len(job)))
-        run_chunk = partial(self._decode_then_transform, plan or job, outputs)
-        return self._run_all(partial(run_chunk, *chunk) for chunk in chunks)
+        chunks = split_rows(plan.decoded_bytes(), max_bytes, self._max_rows(job))
+        return self._run_all(
+            partial(self._decode_then_transform, plan, outputs, *chunk) for chunk in chunks
+        )
 
     def _decode_then_transform(
-        self, source: DecodePlan | ImageJob, outputs: dict[str, Output], rows: slice, size: int
+        self, plan: DecodePlan, outputs: dict[str, Output], rows: slice, size: int
     ) -> _Seconds:
         with self.memory.reserve(size):
             started_at = time.perf_counter()
-            if isinstance(source, DecodePlan):
-                chunk = self.decoder.decode(source, rows)
-            else:
-                chunk = source.select(rows)
-            decoded_at = time.perf_counter()
-            for name, view in chunk.views.items():
-                transform_view(self.transform_pool, name, chunk.images, view, outputs[name][rows])
-        return decoded_at - started_at, time.perf_counter() - decoded_at
+            chunk = self.decoder.decode(plan, rows)
+            decode = time.perf_counter() - started_at
+            return decode, _time(self._transform_chunk, chunk, outputs, rows)
 
-    def _run_all(self, tasks: Iterable[Callable[[], _Seconds]]) -> list[_Seconds]:
+    def _transform(self, job: ImageJob, outputs: dict[str, Output]) -> list[_Seconds]:
+        tasks: list[Callable[[], object]]
+        if kernel_pass := _sole_pass(job):
+            ((name, view),) = job.views.items()
+            images, output, output_format = job.images, outputs[name], view.output_format
+            tasks = [
+                partial(
+                    run_kernel, images[rows], kernel_pass.select(rows), output_format, output[rows]
+                )
+                for rows in self._slices(job)
+            ]
+        else:
+            tasks = [
+                partial(self._transform_chunk, job.select(rows), outputs, rows)
+                for rows in self._slices(job)
+            ]
+        return [(0.0, seconds) for seconds in self._run_all(partial(_time, t) for t in tasks)]
+
+    def _transform_chunk(self, chunk: ImageJob, outputs: dict[str, Output], rows: slice) -> None:
+        for name, view in chunk.views.items():
+            transform_view(self.transform_pool, name, chunk.images, view, outputs[name][rows])
+
+    def _run_all(self, tasks: Iterable[Callable[[], Result]]) -> list[Result]:
         futures = list(map(self.workers.submit, tasks))
         # Even after a failure, no thread may still be writing when the outputs are reused. Waiting
         # for the last chunk first wakes this thread least often.
@@ -118,5 +139,20 @@ class ChunkRunner:
             future.exception()
         return [future.result() for future in futures]
 
-    def _max_rows(self, rows: int) -> int:
-        return math.ceil(rows / min_chunks(rows, self.threads))
+    def _slices(self, job: ImageJob) -> list[slice]:
+        step = self._max_rows(job)
+        return [slice(start, start + step) for start in range(0, len(job), step)]
+
+    def _max_rows(self, job: ImageJob) -> int:
+        return math.ceil(len(job) / min_chunks(len(job), self.threads))
+
+
+def _sole_pass(job: ImageJob) -> KernelPass | None:
+    view, *other_views = job.views.values()
+    return None if other_views else sole_kernel_pass(view)
+
+
+def _time(function: Callable[..., object], *arguments: object) -> float:
+    started_at = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started_at
