@@ -44,6 +44,8 @@ class Engine(ABC):
     name: str
     threads: int
     cache: CacheStats | None = None
+    warnings: tuple[str, ...] = ()
+    """What every trainer should be told: each fallback, and each option that has no effect."""
 
     @abstractmethod
     def new_runner(self) -> Runner:
