@@ -336,6 +336,10 @@ class Loader:
         """A function that moves a batch to a device. It runs on the transform thread."""
         return None
 
+    def _gpu_uuid(self) -> str | None:
+        """The UUID of the GPU that batches go to. The loader prefers a server on that GPU."""
+        return None
+
     def _deliver(self, batch: Any) -> Any:
         """Convert a batch just before it is yielded. Runs on the trainer's thread."""
         return batch
