@@ -19,14 +19,29 @@ from feedline import Loader, presets
 FOLDERS = ("clients", "loader", "protocol", "server")
 
 
+def prefix_for(checkout: Path | None) -> list[str]:
+    """Goes before a Python command, to make it import Feedline from the checkout."""
+    folders = [str(checkout / name) for name in FOLDERS] if checkout else []
+    return ["env", f"PYTHONPATH={os.pathsep.join(folders)}"] if folders else []
+
+
 def run_epochs(
-    checkout: Path | None, cache_dir: Path, preset: str, source: Path, epochs: int, digest: bool
+    checkout: Path | None,
+    cache_dir: Path,
+    preset: str,
+    source: Path,
+    epochs: int,
+    digest: bool,
+    server: str | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Returns `images_per_second`, the `engine`, and with `digest` the `digests` of every row."""
+    """Returns `images_per_second`, the `engine`, and with `digest` the `digests` of every row.
+
+    `options` go to the preset. Without a `server`, the loader starts its own.
+    """
     environment = os.environ | {"FEEDLINE_CACHE_DIR": str(cache_dir)}
-    if checkout:
-        environment["PYTHONPATH"] = os.pathsep.join(str(checkout / name) for name in FOLDERS)
-    command = [sys.executable, __file__, json.dumps([preset, str(source), epochs, digest])]
+    arguments = json.dumps([preset, str(source), epochs, digest, server, options])
+    command = [*prefix_for(checkout), sys.executable, __file__, arguments]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     result: dict[str, Any] = json.loads(output)
     if checkout and not all(Path(file).is_relative_to(checkout) for file in result["packages"]):
@@ -37,10 +52,15 @@ def run_epochs(
     return result
 
 
-def _run(preset: str, source: str, epochs: int, digest: bool) -> dict[str, Any]:
-    recipe = getattr(presets, preset)(source, batch_size=64, last_batch="partial")
+def _run(
+    preset: str, source: str, epochs: int, digest: bool, server: str | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    recipe = getattr(presets, preset)(
+        source, **{"batch_size": 64, "last_batch": "partial"} | options
+    )
+    where = {"server": server} if server else {"server_options": {"device": "cpu"}}
     images, rows = 0, []
-    with Loader(recipe, server_options={"device": "cpu"}, repeat=epochs) as loader:
+    with Loader(recipe, repeat=epochs, **where) as loader:
         # Start the server and list the files before the clock starts.
         len(loader)
         began = time.perf_counter()

@@ -10,14 +10,14 @@ import statistics
 import sys
 import time
 import warnings
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from epochs import run_epochs
+from epochs import prefix_for, run_epochs
 from gil_clock import GilClock
 from harness import Server, build_shim, scratch_folder
 from photo_sets import find_jpegs, write_copies, write_mosaics, write_shards, write_small
@@ -25,6 +25,9 @@ from PIL import Image
 
 from feedline import Loader, presets
 from feedline_loader.cores import available_cores
+from feedline_loader.sources import open_source
+from feedline_loader.sources.base import SourceContext
+from feedline_loader.storage.roots import Roots
 from feedline_server.cli.bench.baselines import find_baseline
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Quartiles
@@ -41,6 +44,7 @@ from feedline_loader.engines.cpu.engine import TunedEngine
 assert TunedEngine.new_runner
 TunedEngine.new_runner = lambda self: lambda job, outputs: {}
 """
+NO_ENGINE_IN_RELEASE = NO_ENGINE.replace("cpu.engine", "tuned").replace("new_runner", "runner")
 
 
 class AfterFirstEpoch(FeedlineLoader):
@@ -165,9 +169,12 @@ class Targets:
         return presets.imagenet_train(self.photos, batch_size=64)
 
     @cached_property
+    def shards(self):
+        return write_shards(find_jpegs(self.photos), self.scratch / "shards")
+
+    @cached_property
     def train_from_shards(self):
-        shards = write_shards(find_jpegs(self.photos), self.scratch / "shards")
-        return presets.imagenet_train(shards, batch_size=64)
+        return presets.imagenet_train(self.shards, batch_size=64)
 
     def start_server(self, **how):
         threads = ("--threads", str(available_cores()))
@@ -304,8 +311,38 @@ class Targets:
         self.check_share_of_dali(
             "all but the engine / DALI's CPU", 0.015, cpu_per_image(ours), dali
         )
-        rate = statistics.median(rates_of(ours))
-        print(f"      with no engine, one server and one client pass {rate:,.0f} images/s")
+        print(f"      reading the records alone takes {1e6 * self.seconds_to_read():.1f} µs")
+
+    def seconds_to_read(self):
+        """The CPU time per image to copy records from the page cache and verify them."""
+        context = SourceContext(Roots([self.scratch]), self.scratch, self.scratch / "cache")
+        source = open_source(self.train_from_shards.source, context)
+        batches = np.random.default_rng(0).integers(source.count, size=(500, 64))
+        began = time.thread_time()
+        for ids in batches:
+            source.read(ids, ["image"])
+        return (time.thread_time() - began) / batches.size
+
+    def case_no_engine(self):
+        """Each round is 30 epochs in a new client. Each checkout has its own server."""
+        preludes = {None: NO_ENGINE, self.release: NO_ENGINE_IN_RELEASE}
+        for batch_size in (64, 256):
+            options = {"batch_size": batch_size, "last_batch": "wrap", "dtype": "uint8"}
+            rates = {checkout: [] for checkout in preludes}
+            with ExitStack() as stack:
+                servers = {
+                    checkout: stack.enter_context(
+                        self.start_server(prefix=prefix_for(checkout), prelude=prelude)
+                    )
+                    for checkout, prelude in preludes.items()
+                }
+                for number in range(self.rounds):
+                    for checkout in reversed(rates) if number % 2 else rates:
+                        run = partial(run_epochs, checkout, self.scratch, "imagenet_train")
+                        result = run(self.shards, 30, False, servers[checkout].address, **options)
+                        rates[checkout].append(result["images_per_second"])
+            what = f"no engine, uint8, batch {batch_size} / the release"
+            self.check_rates(what, 2.5, *rates.values())
 
     def case_gil(self):
         recipe = presets.imagenet_train(self.photos, batch_size=256, last_batch="wrap")
@@ -361,7 +398,7 @@ def main():
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
-        "--release", type=Path, help="a checkout with its C extensions built, for first and pixels"
+        "--release", type=Path, help="a checkout with its C extensions built, for some cases"
     )
     flags = parser.parse_intermixed_args()
     chosen = flags.cases or cases
@@ -369,8 +406,8 @@ def main():
         parser.error(f"the cases are {', '.join(cases)}, but not {', '.join(unknown)}")
     if flags.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if not flags.release and {"first", "pixels"} & set(chosen):
-        parser.error("the cases first and pixels need --release. Give it, or name other cases.")
+    if not flags.release and {"first", "pixels", "no_engine"} & set(chosen):
+        parser.error("first, pixels and no_engine need --release. Give it, or name other cases.")
     release = flags.release and flags.release.resolve()
     with scratch_folder() as scratch:
         targets = Targets(find_jpegs(flags.photos), scratch, flags.rounds, release)
