@@ -8,6 +8,7 @@ from typing import Literal, cast
 import numpy as np
 
 from feedline_loader.planning.steps import Array, ImageJob, Output, Resample, View
+from feedline_protocol.errors import ServerError
 from feedline_protocol.finishing import Finishing
 
 Runner = Callable[[ImageJob, dict[str, Output]], dict[str, float]]
@@ -30,6 +31,10 @@ class EngineFailure(Exception):
         return [row for row, is_match in enumerate(matches) if is_match]
 
 
+class GpuLost(ServerError):
+    """CUDA has failed in a way that only a new process recovers from."""
+
+
 @dataclass
 class CacheStats:
     """What the server reports about an engine's image cache. Sizes are in bytes."""
@@ -46,6 +51,8 @@ class Engine(ABC):
     cache: CacheStats | None = None
     warnings: tuple[str, ...] = ()
     """What every trainer should be told: each fallback, and each option that has no effect."""
+    gpu_uuid: str | None = None
+    """The UUID of the engine's GPU, in the form of `cuda_driver.Gpu.uuid`."""
 
     @abstractmethod
     def new_runner(self) -> Runner:

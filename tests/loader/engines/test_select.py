@@ -4,6 +4,7 @@ import pytest
 
 from feedline_loader.engines import select
 from feedline_protocol.errors import ServerError
+from support.fake_gpu import install_fake_gpu
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ def test_a_gpu_without_a_working_driver_is_warned_of(
     [("gpu", "auto", "C extensions"), ("cpu", "dali", "C extensions"), ("cpu", "auto", "C kernel")],
 )
 def test_an_install_without_a_compiler_is_one_warning(monkeypatch, caplog, device, engine, words):
+    install_fake_gpu(monkeypatch)
     monkeypatch.setattr(select, "count_gpus", lambda: 1)
     monkeypatch.setattr(select, "_check_dali_runs", lambda config: None)
     select.choose_engine(device, engine, 1)

@@ -40,14 +40,19 @@ def decoder_inputs(files: Sequence[Any], windows: Rects) -> Inputs:
 
 
 def decoder_node(nodes: Nodes, op: Decode, config: DeviceConfig) -> Any:
-    device: dict[str, Any] = {"device": "cpu"}
+    options: dict[str, Any] = {"device": "cpu"}
     if config.gpu is not None:
-        device = {
+        options = {
             "device": "mixed",
             "hw_decoder_load": config.hw_decoder_load,
             # Makes nvJPEG's colours match libjpeg's.
             "jpeg_fancy_upsampling": True,
         }
+    options["output_type"] = types.RGB if op.channels == 3 else types.GRAY
+    options["adjust_orientation"] = op.exif
+    if not config.decodes_crops:
+        whole = fn.decoders.image(nodes["files"], **options)
+        return fn.slice(whole, start=nodes["origin"], shape=nodes["extent"], axes=[0, 1])
     return fn.decoders.image_slice(
         nodes["files"],
         nodes["origin"],
@@ -55,9 +60,7 @@ def decoder_node(nodes: Nodes, op: Decode, config: DeviceConfig) -> Any:
         axes=[0, 1],
         normalized_anchor=False,
         normalized_shape=False,
-        output_type=types.RGB if op.channels == 3 else types.GRAY,
-        adjust_orientation=op.exif,
-        **device,
+        **options,
     )
 
 

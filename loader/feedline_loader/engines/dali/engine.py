@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from feedline_loader.engines.base import Runner
+from feedline_loader.engines.cuda_driver import Gpu
 from feedline_loader.engines.dali.decoding import DaliDecodingEngine
 from feedline_loader.engines.dali.graph import run_graph
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
@@ -35,6 +36,8 @@ class DaliEngine(DaliDecodingEngine):
         self.name = f"dali-gpu:{config.gpu}" if on_gpu else "dali-cpu"
         self.threads = config.threads
         self.config = config
+        self._gpu = None if config.gpu is None else Gpu(config.gpu)
+        self.gpu_uuid = self._gpu.uuid if self._gpu else None
         # Each batch in flight has its own pipeline. On a GPU, one batch is decoded while a second
         # is resized and a third is copied to the host.
         self._max_in_flight = 3 if on_gpu else 2
@@ -50,7 +53,8 @@ class DaliEngine(DaliDecodingEngine):
             if job.decode:
                 files, exif = list(job.images), job.decode.exif
                 points = self._scanner.entry_points(files)
-                job = _job_on_spliced(job, splice(files, points, job.sizes, windows, exif))
+                if self.config.splices:
+                    job = _job_on_spliced(job, splice(files, points, job.sizes, windows, exif))
             row_bytes = window_bytes(windows, channels)
             max_bytes = self._memory.capacity // self._max_in_flight
             with self._in_flight:

@@ -16,6 +16,7 @@ from nvidia.dali import Pipeline, backend, fn
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from feedline_loader.engines.base import EngineFailure
+from feedline_loader.engines.cuda_driver import raise_if_gpu_lost
 from feedline_loader.planning.steps import Array, Output
 from feedline_protocol.errors import ServerError
 
@@ -49,6 +50,12 @@ class DeviceConfig:
     threads: int
     gpu: int | None = None
     hw_decoder_load: float = 0.65
+    decodes_crops: bool = True
+    """Decode only the rectangle that a job reads. Otherwise decode the whole file, then crop."""
+    splices: bool = True
+    """Cut the rectangle out of a JPEG's compressed bytes before decoding it."""
+    registers_slots: bool = True
+    """Page-lock shared-memory slots, so that the GPU copies straight into them."""
 
 
 def define_pipeline(define: DefineGraph, inputs: Inputs, config: DeviceConfig) -> Pipeline:
@@ -95,6 +102,7 @@ class PipelinePool:
             # threads and buffers alive until the next garbage collection.
             del pipeline
             error.__traceback__ = None
+            raise_if_gpu_lost(str(error))
             if resource_error := _RESOURCE_ERROR.search(str(error)):
                 raise ServerError(
                     f"DALI ran out of memory or lost its GPU: {resource_error[0].strip()}. Lower "
