@@ -20,6 +20,8 @@ RUN python3 -m venv /opt/feedline \
     && pip install --no-cache-dir --constraint /wheels/constraints.txt /wheels/*.whl
 # These let the container run as any user, even one with no entry in /etc/passwd.
 ENV HOME=/tmp USER=feedline
+# GKE mounts NVIDIA's driver here, and does not tell the dynamic linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 
 FROM client AS trainer
@@ -41,7 +43,9 @@ RUN set -- /wheels/*.whl \
 # A new volume inherits its folder's mode, and any user must be able to write to it.
 RUN install -d -m 1777 /var/cache/feedline /run/feedline && install -d /data
 ENV FEEDLINE_ROOT=/data FEEDLINE_CACHE_DIR=/var/cache/feedline
+# Without `video`, the container lacks libnvcuvid, and nvJPEG silently skips the hardware decoder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 USER 10001:10001
-HEALTHCHECK --interval=10s --timeout=20s --start-period=60s CMD ["feedline", "status"]
+HEALTHCHECK --interval=10s --timeout=20s --start-period=300s CMD ["feedline", "status"]
 ENTRYPOINT ["feedline"]
 CMD ["serve"]

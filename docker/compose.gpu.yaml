@@ -5,7 +5,8 @@ x-one-gpu: &one-gpu
       devices:
         - driver: nvidia
           device_ids: ["${GPU:-0}"]
-          capabilities: [gpu]
+          # The hardware JPEG decoder needs `video`.
+          capabilities: [gpu, compute, utility, video]
 
 services:
   server:

@@ -55,7 +55,8 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 2
-            failureThreshold: 90
+            # Leaves time for the start-up check to wait out a decoder that hangs.
+            failureThreshold: 150
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 5

@@ -48,6 +48,7 @@ def test_the_gpu_file_and_the_keys_file_go_together():
     assert mounts_of(found["server"])[options.keys]["source"] == "/secrets"
     (device,) = found["server"]["deploy"]["resources"]["reservations"]["devices"]
     assert (device["driver"], device["device_ids"]) == ("nvidia", ["2"])
+    assert {"gpu", "compute", "video"} <= set(device["capabilities"])
     for client in (found["bench"], found["trainer"]):
         assert mounts_of(client).keys() == {"/run/feedline", client["environment"]["FEEDLINE_KEY"]}
 
