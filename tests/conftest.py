@@ -64,7 +64,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and item.config.getoption("quick"):
         pytest.skip("slow, or needs a framework")
     if item.get_closest_marker("gpu"):
-        from feedline_loader.engines.select import count_gpus
+        from feedline_loader.engines.cuda_driver import count_gpus
         from feedline_protocol.errors import ServerError
 
         try:

@@ -70,10 +70,8 @@ def serve(
         options.decode_memory,
     )
     log.info("Engine %s on %d threads, because %s", engine.name, engine.threads, reason)
-    if options.cache and engine.cache is None:
-        log.warning("--cache is ignored: only the tuned CPU engine has a cache")
-    if options.hw_decoder_load != ServerOptions().hw_decoder_load and "gpu" not in engine.name:
-        log.warning("--hw-decoder-load is ignored: only a GPU has a hardware decoder")
+    for warning in engine.warnings:
+        log.warning(warning)
     with ExitStack() as stack:
         metrics = None
         if options.metrics:

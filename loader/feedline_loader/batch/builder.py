@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
@@ -26,6 +27,7 @@ from feedline_protocol.columns import Column
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
+from feedline_protocol.ops import Decode
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.selection import select
 
@@ -93,6 +95,8 @@ class BatchBuilder:
         survey = run_survey(self._build_survey, recipe, source, limits)
         self._schema = Schema(self._fields, survey)
         self.info = self._schema.dataset_info(source)
+        if any(isinstance(op, Decode) and op.reduced for _, op in self._decode_groups):
+            self._warn_unless_engine_reduces()
         self.finishings = {
             field.name: normalization
             for field in self._fields
@@ -119,6 +123,14 @@ class BatchBuilder:
         self._fields.append(field)
         if field.column and field.decode_op:
             self._decode_groups.setdefault((field.column, field.decode_op), []).append(field)
+
+    def _warn_unless_engine_reduces(self) -> None:
+        if not self._engine.reduces_jpegs:
+            warning = (
+                f"reduced_decode is ignored, because the {self._engine.name} engine always decodes "
+                "at full size. Drop the option, or use the tuned CPU engine (--device cpu)."
+            )
+            self.info = msgspec.structs.replace(self.info, warnings=(*self.info.warnings, warning))
 
     def check_rows(self, rows: Ids) -> None:
         """Refuse an invalid or oversized request before any work is done for it."""

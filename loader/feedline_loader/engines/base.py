@@ -49,6 +49,8 @@ class Engine(ABC):
     name: str
     threads: int
     cache: CacheStats | None = None
+    reduces_jpegs = False
+    """Whether `Decode(reduced=True)` has any effect."""
     warnings: tuple[str, ...] = ()
     """What every trainer should be told: each fallback, and each option that has no effect."""
     gpu_uuid: str | None = None

@@ -1,18 +1,16 @@
 """Choosing an engine from the server's options and the hardware, with one engine per GPU."""
 
-import ctypes
 import glob
 import importlib.util
-import logging
 import os
 import re
 from typing import Literal
 
-import numpy as np
-
-from feedline_loader.engines.base import Engine, EngineFailure
+from feedline_loader.engines.base import Engine
+from feedline_loader.engines.check.fallbacks import check_config
+from feedline_loader.engines.cuda_driver import count_gpus
 from feedline_loader.engines.dali.engine import DaliEngine
-from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
+from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY
 from feedline_loader.engines.multi import MultiEngine
 from feedline_loader.storage.entry_point_store import EntryPointStore
@@ -24,33 +22,51 @@ _GPU_DEVICES = "/dev/nvidia[0-9]*"
 _PARSERS = ("images._headers", "images._splice", "storage._read")
 _BUILD_ADVICE = "install a C compiler, then reinstall Feedline"
 
-_log = logging.getLogger(__name__)
-
 
 def choose_engine(
     device: str,
     cpu_engine: CpuEngine,
     threads: int,
-    hw_decoder_load: float = 0.65,
+    hw_decoder_load: float = DeviceConfig.hw_decoder_load,
     cache: int = 0,
     store: EntryPointStore | None = None,
     decode_memory: int = DEFAULT_DECODE_MEMORY,
 ) -> tuple[Engine, str]:
-    """The engine, and why it was chosen. Logs a warning for each fallback.
+    """The engine, and why it was chosen. Its `warnings` name each fallback and ignored option.
 
     `device="auto:N"` means GPU number N modulo the GPU count, or the CPU if no GPU is usable.
     `cache` is the size of the tuned CPU engine's image cache, in bytes.
     """
-
-    def on_cpu(reason: str) -> tuple[Engine, str]:
-        is_tuned, reason = _choose_cpu_engine(cpu_engine, reason)
-        if not is_tuned:
-            return DaliEngine(DeviceConfig(threads), store, decode_memory), reason
+    warnings: list[str] = []
+    engine: Engine
+    configs, reason = _choose_gpus(device, cpu_engine, threads, hw_decoder_load, warnings)
+    if configs:
+        _warn_of_missing_parsers(warnings)
+        engines = [DaliEngine(config, store, decode_memory) for config in configs]
+        engine = MultiEngine(engines) if len(engines) > 1 else engines[0]
+    elif why_dali := _why_dali_on_cpu(cpu_engine, warnings):
+        engine = DaliEngine(DeviceConfig(threads), store, decode_memory)
+        reason += f"; {why_dali}"
+    else:
         # Imported here because the module needs the C extensions.
         from feedline_loader.engines.cpu.engine import TunedEngine
 
-        return TunedEngine(threads, cache, store, decode_memory), reason
+        engine = TunedEngine(threads, cache, store, decode_memory)
+    if cache and engine.cache is None:
+        warnings.append(
+            f"--cache is ignored, because the {engine.name} engine has no cache. Drop the option, "
+            "or use the tuned CPU engine (--device cpu)."
+        )
+    if hw_decoder_load != DeviceConfig.hw_decoder_load and not configs:
+        warnings.append("--hw-decoder-load is ignored: only a GPU has a hardware decoder")
+    engine.warnings += tuple(warnings)
+    return engine, reason
 
+
+def _choose_gpus(
+    device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float, warnings: list[str]
+) -> tuple[list[DeviceConfig], str]:
+    """The settings that passed the start-up check, or none for the CPU, and the reason."""
     parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+(?:,\d+)*))?", device)
     if parsed is None:
         raise ServerError(
@@ -58,42 +74,28 @@ def choose_engine(
         )
     kind, indices = parsed[1], sorted({int(index) for index in (parsed[2] or "0").split(",")})
     if kind is None or (kind == "auto" and cpu_engine == "tuned"):
-        return on_cpu("the CPU was asked for")
-    count = 0
+        return [], "the CPU was asked for"
+    count, configs = 0, []
     try:
         count = count_gpus()
         if kind == "gpu" and indices[-1] >= count:
             raise ServerError(f"the driver reports {count} GPUs, numbered from 0")
-        threads_per_gpu = max(1, threads // len(indices))
-        configs = [DeviceConfig(threads_per_gpu, i % count, hw_decoder_load) for i in indices]
-        for config in configs:
-            _check_dali_runs(config)
+        for index in indices:
+            wanted = DeviceConfig(max(1, threads // len(indices)), index % count, hw_decoder_load)
+            config, fallbacks = check_config(wanted)
+            configs.append(config)
+            warnings += fallbacks
     except ServerError as error:
         if kind == "gpu":
             raise ServerError(
                 f"--device {device} cannot be used: {error}. Fix that, or use --device cpu."
             ) from None
         if count or _has_gpu_device():
-            _log.warning("Running on the CPU, though this machine has a GPU: %s", error)
-        return on_cpu(f"no GPU is usable: {error}")
+            warnings.append(f"Running on the CPU, though this machine has a GPU: {error}")
+        return [], f"no GPU is usable: {error}"
     if cpu_engine == "tuned":
-        _log.warning("--engine tuned is ignored, because --device %s asks for a GPU", device)
-    _warn_of_missing_parsers()
-    engines = [DaliEngine(config, store, decode_memory) for config in configs]
-    return MultiEngine(engines) if len(engines) > 1 else engines[0], "a GPU is usable"
-
-
-def count_gpus() -> int:
-    """Return the number of GPUs. If there are none, raise a ServerError that says why."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise ServerError("no NVIDIA driver (libcuda.so.1) is installed") from None
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status or not count.value:
-        raise ServerError(f"the NVIDIA driver reports no GPU (CUDA status {status})")
-    return count.value
+        warnings.append(f"--engine tuned is ignored, because --device {device} asks for a GPU")
+    return configs, "a GPU is usable"
 
 
 def _has_gpu_device() -> bool:
@@ -103,37 +105,23 @@ def _has_gpu_device() -> bool:
     return not is_hidden and any(os.access(path, os.W_OK) for path in glob.glob(_GPU_DEVICES))
 
 
-def _check_dali_runs(config: DeviceConfig) -> None:
-    inputs = {"values": np.zeros((1, 1), np.uint8)}
-    try:
-        PipelinePool(config).run(lambda nodes: [(nodes["values"].gpu() + 1).cpu()], inputs)
-    except (RuntimeError, EngineFailure) as error:
-        raise ServerError(
-            f"DALI cannot run on the GPU ({error}); for a driver older than CUDA 13, install the "
-            "'server-cuda12' extra in place of 'server'"
-        ) from None
-
-
-def _choose_cpu_engine(kind: CpuEngine, reason: str) -> tuple[bool, str]:
-    """Whether to use the tuned engine, and why."""
+def _why_dali_on_cpu(kind: CpuEngine, warnings: list[str]) -> str | None:
+    """Why the CPU must run the DALI engine, or None if it can run the tuned engine."""
     if kind != "dali" and not (_is_built("engines.cpu._kernel") and _is_built("images._splice")):
         cause = f"the C kernel is not built: {_BUILD_ADVICE}"
         if kind == "tuned":
             raise ServerError(f"--engine tuned cannot be used, because {cause}.")
-        _log.warning("Using the slower DALI engine on the CPU, because %s", cause)
-        return False, f"{reason}; {cause}"
-    _warn_of_missing_parsers()
-    if kind == "dali":
-        return False, f"{reason}; the DALI engine was asked for"
-    return True, reason
+        warnings.append(f"Using the slower DALI engine on the CPU, because {cause}")
+        return cause
+    _warn_of_missing_parsers(warnings)
+    return "the DALI engine was asked for" if kind == "dali" else None
 
 
-def _warn_of_missing_parsers() -> None:
+def _warn_of_missing_parsers(warnings: list[str]) -> None:
     if not all(map(_is_built, _PARSERS)):
-        _log.warning(
+        warnings.append(
             "Reading and decoding more slowly, and not scanning JPEGs for damage, because the C "
-            "extensions are not built: %s",
-            _BUILD_ADVICE,
+            f"extensions are not built: {_BUILD_ADVICE}"
         )
 
 

@@ -15,7 +15,7 @@ NO_KERNEL = "import sys; sys.modules['feedline_loader.engines.cpu._kernel'] = No
 BROKEN_GPU = """
 from feedline_loader.engines import select
 def fail(config): raise select.ServerError("DALI cannot run on the GPU")
-select.count_gpus, select._check_dali_runs = lambda: 1, fail
+select.count_gpus, select.check_config = lambda: 1, fail
 """
 NO_MEMFD = "from feedline_server.shared_memory import memfd; memfd._MFD_CLOEXEC = -1"
 # What conda's Python lacks.

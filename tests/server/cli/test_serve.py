@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from feedline import Loader, ServerError, presets
-from feedline_loader.engines.select import count_gpus
+from feedline_loader.engines.cuda_driver import count_gpus
 from feedline_server.options import ByteSize
 from support.batches import fingerprints
 from support.servers import FEEDLINE, Server

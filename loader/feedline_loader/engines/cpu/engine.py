@@ -21,6 +21,7 @@ from feedline_protocol.finishing import Finishing
 class TunedEngine(DaliDecodingEngine):
     config = DeviceConfig(threads=1)
     cache: ImageCache | None
+    reduces_jpegs = True
 
     def __init__(
         self,

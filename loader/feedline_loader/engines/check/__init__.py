@@ -1,0 +1,1 @@
+"""The start-up check: proving that an engine's settings decode correctly before they are used."""

@@ -1,0 +1,108 @@
+"""The start-up check, with the CPU's DALI engine in place of a GPU's."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+import simplejpeg
+
+from feedline_loader.engines.check import fallbacks, trial
+from feedline_loader.engines.check.decoder_log import count_decoders
+from feedline_loader.engines.check.fallbacks import check_config
+from feedline_loader.engines.check.jpegs import make_jpeg
+from feedline_loader.engines.check.pixels import Difference
+from feedline_loader.engines.dali.pipelines import DeviceConfig
+from feedline_loader.images.splicing import scan, splice
+from support import fake_faults
+
+ALL_ON = DeviceConfig(threads=1)
+ALL_OFF = replace(ALL_ON, decodes_crops=False, splices=False, registers_slots=False)
+
+
+def test_a_working_engine_keeps_every_optimization():
+    assert check_config(ALL_ON) == (ALL_ON, [])
+
+
+def test_an_optimization_that_crashes_is_dropped_and_the_next_is_kept(monkeypatch, tmp_path):
+    fake_faults.inject(monkeypatch, tmp_path, "crash", "decodes_crops")
+    config, (warning,) = check_config(replace(ALL_OFF, decodes_crops=True, splices=True))
+    assert config == replace(ALL_OFF, splices=True)
+    assert re.match(r"Crop-only decoding is off.*crashed \(Segmentation fault\)", warning)
+
+
+@pytest.mark.parametrize(
+    ("switch", "fault", "words"),
+    [
+        ("splices", "wrong pixels", "Spliced input is off.*pixels differ from the CPU's by"),
+        ("registers_slots", "exception", "Registered shared memory is off.*nvImageCodec failure"),
+    ],
+)
+def test_an_optimization_that_fails_is_dropped(monkeypatch, tmp_path, switch, fault, words):
+    fake_faults.inject(monkeypatch, tmp_path, fault, switch)
+    config, (warning,) = check_config(replace(ALL_OFF, **{switch: True}))
+    assert config == ALL_OFF
+    assert re.match(words, warning)
+
+
+def test_an_optimization_that_hangs_is_dropped_and_its_process_ends(monkeypatch, tmp_path):
+    def run_trial(config, batches):
+        # Only the trial that hangs gets a short limit, so that a busy machine fails no other.
+        monkeypatch.setattr(trial, "TIME_LIMIT_SECONDS", 1.5 if config.decodes_crops else 60)
+        return trial.run_trial(config, batches)
+
+    fake_faults.inject(monkeypatch, tmp_path, "hang", "decodes_crops")
+    monkeypatch.setattr(fallbacks, "run_trial", run_trial)
+    children = set(psutil.Process().children())
+    config, (warning,) = check_config(replace(ALL_OFF, decodes_crops=True))
+    assert config == ALL_OFF
+    assert "did not finish within 1.5 seconds" in warning
+    assert set(psutil.Process().children()) <= children
+
+
+def test_an_optimization_that_moves_decoding_to_the_cpu_is_dropped(monkeypatch):
+    def fake_trial(config, batches):
+        on_cpu = 48 if config.decodes_crops else 8
+        decoders = Counter(libjpeg_turbo_decoder=on_cpu, nvjpeg_cuda_decoder=64 - on_cpu)
+        return [trial.TrialResult(Difference(), decoders)]
+
+    monkeypatch.setattr(fallbacks, "run_trial", fake_trial)
+    config, (warning,) = check_config(replace(ALL_ON, gpu=0))
+    assert config == replace(ALL_ON, gpu=0, decodes_crops=False)
+    assert "left most of the images to the CPU" in warning
+
+
+def test_images_that_the_log_does_not_name_were_decoded_in_hardware():
+    fake_log = """
+    [nvimgcodec] ImageGenericDecoder::decode num_samples=5
+    [nvimgcodec] decode num_samples=5
+    [nvimgcodec] 0: nvjpeg_cuda_decoder process #1
+    [nvimgcodec] 1: nvjpeg_cuda_decoder process #4
+    [nvimgcodec] 0: libjpeg_turbo_decoder process #1
+    [nvimgcodec] decode num_samples=1
+    [nvimgcodec] 0: nvjpeg_cuda_decoder decode #0
+    """
+    expected = {"nvjpeg_hw_decoder": 3, "nvjpeg_cuda_decoder": 2, "libjpeg_turbo_decoder": 1}
+    assert count_decoders(fake_log) == expected
+
+
+def test_a_coarser_decoder_passes_and_one_wrong_block_or_a_nan_does_not():
+    file = make_jpeg("4:2:0", seed=0)
+    exact = simplejpeg.decode_jpeg(file)[None]
+    coarse = simplejpeg.decode_jpeg(file, fastdct=True, fastupsample=True)[None]
+    assert Difference.between(coarse, exact).image > 0
+    assert Difference.between(coarse, exact).is_small
+    for wrong in (exact[:, 24:32, 16:24], np.nan):
+        flawed = exact.astype(np.float32)
+        flawed[:, 16:24, 16:24] = wrong
+        assert not Difference.between(flawed, exact).is_small
+
+
+@pytest.mark.parametrize("form", ["4:2:0", "4:2:2", "4:4:4", "grey"])
+def test_the_built_in_jpegs_are_ones_that_get_spliced(form):
+    files = [make_jpeg(form, seed=0)]
+    size = np.array([simplejpeg.decode_jpeg_header(files[0])[:2]])
+    spliced = splice(files, scan(files).entry_points, size, np.array([[50, 50, 146, 146]]), True)
+    assert len(spliced.files[0]) < len(files[0])
