@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from feedline._arguments import check_int, refuse_unknown_arguments
-from feedline._batch.collate import Collator, Output
+from feedline._batch.collate import Collator, Output, Upload
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.passes import PassTracker, lock
 from feedline._checkpoint.state import RunIdentity, read_state, write_state
@@ -88,7 +88,7 @@ class Loader:
         shared_memory: If False, batches are sent over the socket even on the same host.
         compact: If True, the server sends images as uint8, and the client normalizes them to the
             values that the server would have produced. The default is True if shared memory is not
-            in use or PyTorch's `device=` is not the CPU.
+            in use or PyTorch's `device=` will finish the images.
         keep_shapes: Keep the rows of skipped bad samples, with `batch.mask` False for each.
     """
 
@@ -332,7 +332,7 @@ class Loader:
     def _to_tensor(array: Any) -> Any:
         return array
 
-    def _uploader(self) -> Callable[[Any], Any] | None:
+    def _uploader(self) -> Upload | None:
         """A function that moves a batch to a device. It runs on the transform thread."""
         return None
 

@@ -7,7 +7,7 @@ which are called "compact".
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,6 +20,27 @@ Apply = Callable[["Finishing", NDArray[Any], NDArray[Any]], None]
 # Few enough to stay in the CPU's cache between NumPy calls, but enough that a batch takes only a
 # few calls: after each call, the thread may wait milliseconds for a busy trainer to yield the GIL.
 _VALUES_PER_CALL = 2**21
+
+
+class Formula(NamedTuple):
+    """`(pixel - mean) * scale + shift` in float32, per channel. A term that is None is left out."""
+
+    mean: NDArray[np.float32] | None
+    scale: NDArray[np.float32]
+    shift: NDArray[np.float32] | None
+
+    def apply(self, pixels: NDArray[np.uint8], output: NDArray[np.float32], planar: bool) -> None:
+        def spread(values: NDArray[np.float32]) -> NDArray[np.float32]:
+            # For HWC, tile across a row: NumPy is slow to broadcast over an axis of size 3.
+            return values[:, None, None] if planar else np.tile(values, (pixels.shape[2], 1))
+
+        if self.mean is None:
+            np.multiply(pixels, spread(self.scale), out=output)
+        else:
+            np.subtract(pixels, spread(self.mean), out=output)
+            output *= spread(self.scale)
+        if self.shift is not None:
+            output += spread(self.shift)
 
 
 class Finishing(msgspec.Struct, frozen=True, dict=True):
@@ -38,11 +59,27 @@ class Finishing(msgspec.Struct, frozen=True, dict=True):
         return np.frombuffer(self.table, self.dtype).reshape(-1, 256)
 
     @functools.cached_property
+    def formula(self) -> Formula | None:
+        """The terms that reproduce `table` bit for bit, or None if it must be looked up.
+
+        The tuned engine scales and then shifts. DALI subtracts a mean and then scales, which rounds
+        differently.
+        """
+        scale, shift = np.array([self.scale, self.shift])
+        with np.errstate(all="ignore"):
+            mean, std = np.array([-shift / scale, 1 / scale], np.float32)
+            tuned = Formula(None, scale.astype(np.float32), shift.astype(np.float32))
+            return next(filter(self._is_exact, (tuned, Formula(mean, 1 / std, None))), None)
+
+    @functools.cached_property
     def is_affine(self) -> bool:
         """Whether `pixel * scale + shift` in float32 reproduces `table` bit for bit."""
-        scale, shift = np.array([self.scale, self.shift], np.float32)[:, :, None]
-        levels = np.arange(256, dtype=np.float32) * scale + shift
-        return bool(levels.astype(self.dtype).tobytes() == self.table)
+        return self.formula is not None and self.formula.mean is None
+
+    def _is_exact(self, formula: Formula) -> bool:
+        levels = np.empty((len(self.scale), 1, 256), np.float32)
+        formula.apply(np.arange(256, dtype=np.uint8), levels, planar=True)
+        return levels.astype(self.dtype).tobytes() == self.table
 
     def column(
         self, pixels: Column, allocate: Callable[..., NDArray[Any]], apply: Apply | None = None
@@ -61,15 +98,10 @@ class Finishing(msgspec.Struct, frozen=True, dict=True):
             self._apply_to_chunk(pixels[start : start + rows], output[start : start + rows])
 
     def _apply_to_chunk(self, pixels: NDArray[np.uint8], output: NDArray[Any]) -> None:
-        if not (self.is_affine and self.dtype == "float32"):
-            for channel, levels in enumerate(self.levels):
-                index = (slice(None), channel) if self.planar else (..., channel)
-                np.take(levels, pixels[index], out=output[index], mode="wrap")
+        # NumPy converts to float16 more slowly than it looks values up.
+        if self.formula and self.dtype == "float32":
+            self.formula.apply(pixels, output, self.planar)
             return
-        # For HWC, tile the values across a row: NumPy is slow to broadcast over an axis of size 3.
-        scale, shift = (
-            values[:, None, None] if self.planar else np.tile(values, (pixels.shape[2], 1))
-            for values in np.array([self.scale, self.shift], np.float32)
-        )
-        np.multiply(pixels, scale, out=output)
-        output += shift
+        for channel, levels in enumerate(self.levels):
+            index = (slice(None), channel) if self.planar else (..., channel)
+            np.take(levels, pixels[index], out=output[index], mode="wrap")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from feedline_protocol.edits import Edit
 from feedline_protocol.finishing import Finishing
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -48,6 +49,8 @@ class Fetch(Message, frozen=True, tag="fetch"):
     """The slots (blocks of shared memory that hold a batch's arrays) that the server may reuse."""
     compact: bool = False
     """Send the fields that `Opened.finishings` names as uint8, for the client to normalize."""
+    edits: bool = False
+    """With `compact`: the client can also erase and mix, as `BatchReply.edited` tells it to."""
 
 
 class Ping(Message, frozen=True, tag="ping"):
@@ -171,6 +174,16 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text"):
 WireColumn = DenseColumn | RaggedColumn | TextColumn
 
 
+class EditedField(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to finish a field that is erased or mixed: `finishing` if there is one, then `edits`."""
+
+    planar: bool
+    finishing: Finishing | None = None
+    edits: tuple[Edit, ...] = ()
+    noise: WireColumn | None = None
+    """The arrays that `Erase.noise` indexes."""
+
+
 class BadSample(msgspec.Struct, frozen=True):
     """A sample that could not be read. Row `row` of the batch holds a substitute."""
 
@@ -195,6 +208,8 @@ class BatchReply(Message, frozen=True, tag="batch"):
     warnings: tuple[str, ...] = ()
     compact: tuple[str, ...] = ()
     """The columns that are still uint8, for the client to normalize."""
+    edited: dict[str, EditedField] = {}
+    """The columns that the client must finish with edits. They are not in `compact`."""
 
 
 class StatusReply(Message, frozen=True, tag="status_reply"):

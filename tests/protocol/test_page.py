@@ -10,6 +10,7 @@ import pytest
 
 from feedline import Field, Loader, Recipe, ops, presets, sources
 from feedline_protocol import messages
+from feedline_protocol.edits import Edit
 from feedline_protocol.finishing import Finishing
 from support.batches import labels_only
 from support.shared import REPOSITORY
@@ -23,6 +24,7 @@ PAGE = (REPOSITORY / "docs/protocol.md").read_text()
 def test_the_page_names_every_message_and_field():
     tagged = (*get_args(messages.Request | messages.Reply), *get_args(messages.WireColumn))
     parts = (messages.DatasetInfo, messages.FieldSpec, messages.BadSample, Finishing)
+    tagged, parts = (*tagged, *get_args(Edit)), (*parts, messages.EditedField)
     words = {kind.__struct_config__.tag for kind in tagged}
     words |= {name for kind in (*tagged, *parts) for name in kind.__struct_fields__}
     assert {word for word in words if f"`{word}`" not in PAGE} == set()

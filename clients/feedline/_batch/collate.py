@@ -1,7 +1,7 @@
 """Turning a server's reply into the batch that the trainer asked for."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,19 @@ import numpy as np
 from feedline._batch.batch import Batch
 from feedline._preview.legend import Legend
 from feedline._sampling.schedule import Step
+from feedline._transport.shared_memory import MappedSlot
 from feedline._transport.unpacking import ReceivedBatch
 from feedline_protocol.columns import aligned_empty, stack_rows
+from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import BatchError, RecipeError
-from feedline_protocol.finishing import Finishing
 from feedline_protocol.messages import FieldSpec
 from feedline_protocol.recipe import Recipe
 
 Output = str | Sequence["Output"] | Set[str] | Mapping[str, "Output"]
 """Field names in the structure that the trainer wants. A set stands for a dict of those fields."""
+
+Upload = Callable[[Any, Sequence[MappedSlot]], Any]
+"""Moves a batch to a device. It is also given the shared memory that the batch arrived in."""
 
 ROW_ATTRIBUTES = ("ids", "names", "mask")
 _ARRAYS = (np.ndarray, np.generic)
@@ -27,10 +31,12 @@ SKIPPED = object()
 
 @dataclass(frozen=True)
 class CompactImages:
-    """uint8 images that an adapter will normalize on its device."""
+    """Images that an adapter will finish on its device."""
 
     pixels: Any
-    finishing: Finishing
+    finisher: Finisher
+    kept_rows: Any = None
+    """The indices of the rows to deliver, if some are skipped. Mixing needs the others first."""
 
 
 def map_output(output: Output, value_of: Callable[[str], Any]) -> Any:
@@ -57,7 +63,7 @@ class Collator:
     unbatched: bool
     collate_fn: Callable[[list[Any]], Any] | None = None
     transform: Callable[[Any], Any] | None = None
-    upload: Callable[[Any], Any] | None = None
+    upload: Upload | None = None
 
     def __post_init__(self) -> None:
         if self.output is not None:
@@ -69,12 +75,14 @@ class Collator:
         return bool(self.collate_fn or self.transform or self.upload)
 
     def __call__(self, step: Step, reply: ReceivedBatch) -> Any:
-        if self.unbatched or self.collate_fn or self.transform:
-            reply = reply.normalized()
+        is_unstacked = any(isinstance(reply.columns[name], list) for name in reply.compact)
+        if self.unbatched or self.collate_fn or self.transform or is_unstacked or not self.upload:
+            reply = reply.finished()
         batch = self._collate(step, reply)
-        for function in (self.transform, self.upload):
-            if function and batch is not SKIPPED:
-                batch = function(batch)
+        if self.transform and batch is not SKIPPED:
+            batch = self.transform(batch)
+        if self.upload and batch is not SKIPPED:
+            batch = self.upload(batch, reply.slots)
         return batch
 
     def _collate(self, step: Step, reply: ReceivedBatch) -> Any:
@@ -93,16 +101,11 @@ class Collator:
         for name, column in fields.items():
             if isinstance(column, list):
                 fields[name] = _stack(column, self.specs[name], batch.names)
-        for name, finishing in reply.compact.items():
-            fields[name] = CompactImages(self._to_tensors(fields[name]), finishing)
         return self._to_output(batch)
 
     def _unstacked_batch(self, step: Step, reply: ReceivedBatch) -> Batch:
         """The reply's columns in their fields' types, with skipped samples masked or removed."""
-        fields = {
-            name: column if name in reply.compact else _coerce_column(column, self.specs[name])
-            for name, column in reply.columns.items()
-        }
+        fields = {name: self._field(name, reply) for name in reply.columns}
         ids, names, mask = reply.ids, reply.names, step.mask
         if reply.bad and self.recipe.on_error == "skip":
             good = np.ones(len(ids), bool)
@@ -110,9 +113,21 @@ class Collator:
             if self.keep_shapes or self.recipe.last_batch == "pad":
                 mask = mask & good
             else:
-                fields = {name: _filter_rows(column, good) for name, column in fields.items()}
+                fields = {name: self._keep_rows(column, good) for name, column in fields.items()}
                 ids, names, mask = (_filter_rows(column, good) for column in (ids, names, mask))
         return Batch(fields, ids, names, mask, step.rows.item(0))
+
+    def _field(self, name: str, reply: ReceivedBatch) -> Any:
+        column = reply.columns[name]
+        if (finisher := reply.compact.get(name)) is None:
+            return _coerce_column(column, self.specs[name])
+        noise = [self.to_tensor(array) for array in finisher.noise]
+        return CompactImages(self.to_tensor(column), replace(finisher, noise=noise))
+
+    def _keep_rows(self, column: Any, keep: Any) -> Any:
+        if isinstance(column, CompactImages):
+            return replace(column, kept_rows=self.to_tensor(np.flatnonzero(keep)))
+        return _filter_rows(column, keep)
 
     def _to_output(self, batch: Batch) -> Any:
         """Converts the fields of `batch` in place."""

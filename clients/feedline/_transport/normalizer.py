@@ -43,7 +43,7 @@ def _normalize(batch: ReceivedBatch, future: Future[ReceivedBatch], submitted_at
         return
     # The future may still be cancelled at any moment.
     try:
-        batch = batch.normalized()
+        batch = batch.finished()
         # Includes the wait for this thread, as the stages that it is compared with include theirs.
         batch.seconds["normalize"] = time.perf_counter() - submitted_at
         future.set_result(batch)

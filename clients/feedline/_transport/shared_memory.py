@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,18 @@ from numpy.typing import NDArray
 from feedline._transport.descriptors import map_without_descriptor
 
 _SOCKET_TIMEOUT_SECONDS = 5
+
+
+@dataclass(eq=False)
+class MappedSlot:
+    """A slot's memory, which stays mapped while this object or an array refers to it.
+
+    Holding this object does not keep the server from reusing the slot.
+    """
+
+    memory: mmap.mmap
+    is_retired: bool = False
+    """Whether the slot will get no more batches."""
 
 
 class SlotTable:
@@ -46,15 +59,18 @@ class SlotTable:
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._mappings: dict[int, mmap.mmap] = {}
+        self._mappings: dict[int, MappedSlot] = {}
         self._released: deque[int] = deque()
         self._holders = ForkedSlotHolders()
 
-    def view(self, slot: int) -> NDArray[np.uint8]:
-        """The slot's bytes. The slot is released once this array and all its views are gone."""
+    def mapped(self, slot: int) -> MappedSlot:
         while slot not in self._mappings:
             self._map_next_slot()
-        memory = np.frombuffer(self._mappings[slot], np.uint8)
+        return self._mappings[slot]
+
+    def view(self, slot: int) -> NDArray[np.uint8]:
+        """The slot's bytes. The slot is released once this array and all its views are gone."""
+        memory = np.frombuffer(self.mapped(slot).memory, np.uint8)
         self._holders.slots_in_use.add(slot)
         weakref.finalize(memory, self._released.append, slot).atexit = False
         return memory
@@ -70,12 +86,13 @@ class SlotTable:
     def retire(self, slots: Iterable[int]) -> None:
         """Forget the slots that the server has freed."""
         for slot in slots:
-            self._mappings.pop(slot, None)
+            if mapped := self._mappings.pop(slot, None):
+                mapped.is_retired = True
 
     def close(self) -> None:
         """Batches stay valid, because each keeps its own mapping alive."""
         self._channel.close()
-        self._mappings.clear()
+        self.retire(list(self._mappings))
         self._holders.close()
 
     def _map_next_slot(self) -> None:
@@ -83,7 +100,7 @@ class SlotTable:
         if not descriptors:
             raise OSError("no file descriptor arrived; this process may have too many open files")
         try:
-            self._mappings[int(slot)] = map_without_descriptor(descriptors[0])
+            self._mappings[int(slot)] = MappedSlot(map_without_descriptor(descriptors[0]))
         finally:
             os.close(descriptors[0])
 

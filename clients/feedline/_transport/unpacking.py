@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._transport.shared_memory import SlotTable
+from feedline._transport.shared_memory import MappedSlot, SlotTable
 from feedline_protocol import messages
 from feedline_protocol.columns import ALIGNMENT, address_of, aligned_empty
-from feedline_protocol.finishing import Finishing
+from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ROW_TYPE, texts_of
 from feedline_protocol.keyed import Ids
 
@@ -31,8 +31,10 @@ class ReceivedBatch:
     engine: str
     transport: str
     frame_bytes: int
-    compact: dict[str, Finishing]
-    """For each image column that was sent as uint8 and still needs normalizing, how to do that."""
+    compact: dict[str, Finisher]
+    """What is left to do to each image column that has yet to be normalized or edited."""
+    slots: Sequence[MappedSlot]
+    """The shared memory that the arrays lie in."""
 
     def row(self, row: int) -> "ReceivedBatch":
         """One row as a batch of its own. The first row gets what concerns the whole request."""
@@ -46,14 +48,16 @@ class ReceivedBatch:
             warnings=self.warnings if is_first else (),
             seconds=self.seconds if is_first else {},
             frame_bytes=self.frame_bytes if is_first else 0,
+            compact={name: finisher.for_row(row) for name, finisher in self.compact.items()},
+            slots=(),  # A single sample is copied out of its slot.
         )
 
-    def normalized(self) -> "ReceivedBatch":
+    def finished(self) -> "ReceivedBatch":
         if not self.compact:
             return self
         columns = dict(self.columns)
-        for name, finishing in self.compact.items():
-            columns[name] = finishing.column(columns[name], aligned_empty)
+        for name, finisher in self.compact.items():
+            columns[name] = finisher.finish(columns[name], aligned_empty)
         return replace(self, columns=columns, compact={})
 
 
@@ -64,21 +68,29 @@ def unpack(
     server: str,
     opened: messages.Opened,
 ) -> ReceivedBatch:
-    transport = "frames"
-    columns: dict[str, Any] = {}
-    for name, column in reply.columns.items():
+    used_slots: list[MappedSlot] = []
+
+    def read(column: messages.WireColumn) -> Any:
         if isinstance(column, messages.TextColumn):
-            columns[name] = column.values
-            continue
+            return column.values
         if column.buffer.slot is not None and slots is not None:
-            transport, memory = "shared memory", slots.view(column.buffer.slot)
+            memory = slots.view(column.buffer.slot)
+            used_slots.append(slots.mapped(column.buffer.slot))
         else:
             memory = _aligned(frames[column.buffer.frame or 0])
         if isinstance(column, messages.DenseColumn):
-            columns[name] = _view(memory, 0, column.shape, column.dtype)
-        else:
-            rows = zip(column.offsets, column.shapes, strict=True)
-            columns[name] = [_view(memory, start, shape, column.dtype) for start, shape in rows]
+            return _view(memory, 0, column.shape, column.dtype)
+        rows = zip(column.offsets, column.shapes, strict=True)
+        return [_view(memory, start, shape, column.dtype) for start, shape in rows]
+
+    columns = {name: read(column) for name, column in reply.columns.items()}
+    compact = {}
+    for name in reply.compact:
+        finishing = opened.finishings[name]
+        compact[name] = Finisher(finishing, finishing.planar)
+    for name, field in reply.edited.items():
+        noise = read(field.noise) if field.noise else ()
+        compact[name] = Finisher(field.finishing, field.planar, field.edits, noise)
     if slots is not None:
         slots.retire(reply.retired)
     return ReceivedBatch(
@@ -90,9 +102,10 @@ def unpack(
         seconds=reply.seconds,
         server=server,
         engine=opened.engine,
-        transport=transport,
+        transport="shared memory" if used_slots else "frames",
         frame_bytes=sum(map(len, frames)),
-        compact={name: opened.finishings[name] for name in reply.compact},
+        compact=compact,
+        slots=used_slots,
     )
 
 

@@ -1,7 +1,7 @@
 """A replacement for `torch.utils.data.DataLoader`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import feedline
+from feedline._batch.collate import Upload
 from feedline._distributed.stores import Store, TorchStore
 from feedline._distributed.workers import dataloader_workers
 from feedline._transport.discovery import ServerSpec
@@ -59,9 +60,10 @@ class SamplerView:
 class Loader(feedline.Loader):
     """Iterates over batches of PyTorch tensors, which share the server's memory.
 
-    Takes the arguments of `feedline.Loader`. With `device`, each batch is uploaded through pinned
-    memory while the trainer works on the previous batch. `process_group` is the data-parallel
-    process group, or that dimension of a device mesh: the data is sharded over its ranks alone.
+    Takes the arguments of `feedline.Loader`. With `device`, each batch is uploaded, normalized,
+    erased and mixed there while the trainer works on the previous batch. `process_group` is the
+    data-parallel process group, or that dimension of a device mesh: the data is sharded over its
+    ranks alone.
     """
 
     def __init__(
@@ -83,7 +85,10 @@ class Loader(feedline.Loader):
             options["world_size"] = len(members)
         super().__init__(recipe, server, **options)
         self.device = None if device is None else torch.device(device)
-        on_device = self.device is not None and self.device.type != "cpu"
+        # User code and single samples need final images on the host, which the server makes faster.
+        is_unbatched = self.recipe.batch_size is None and self._uses_recipe_batch_size()
+        is_needed_on_host = self.collate_fn or self.transform or is_unbatched
+        on_device = self._has_uploader() and not is_needed_on_host
         self._options = replace(self._options, normalizes_on_device=on_device)
         self.trained_steps: int | None = None
         """If set, the default for the `steps` argument of `state_dict()`."""
@@ -144,10 +149,24 @@ class Loader(feedline.Loader):
     def _to_tensor(array: Any) -> Any:
         return torch.from_numpy(np.asarray(array))
 
-    def _uploader(self) -> Callable[[Any], Any] | None:
-        if self.device is None or self.device.type == "cpu":
+    def _has_uploader(self) -> bool:
+        """On the CPU, the server finishes images unless the trainer asks for compact batches."""
+        return self.device is not None and (
+            self.device.type != "cpu" or bool(self._options.compact)
+        )
+
+    def _uploader(self) -> Upload | None:
+        return Uploader(self.device) if self.device and self._has_uploader() else None
+
+    def _gpu_uuid(self) -> str | None:
+        if self.device is None or self.device.type != "cuda" or not torch.cuda.is_available():
             return None
-        return Uploader(self.device)
+        try:
+            return str(torch.cuda.get_device_properties(self.device).uuid)
+        except (AssertionError, AttributeError, RuntimeError):
+            # There is no such GPU, this PyTorch is too old to report UUIDs, or this is a forked
+            # process, which cannot use CUDA. Any server will do.
+            return None
 
     def _deliver(self, batch: Any) -> Any:
         return batch.wait() if isinstance(batch, PendingUpload) else batch

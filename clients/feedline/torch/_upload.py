@@ -1,7 +1,9 @@
 """Moving batches to a device ahead of the trainer."""
 
 import copy
-from collections.abc import Callable, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -9,21 +11,28 @@ import torch
 
 from feedline._batch.batch import Batch
 from feedline._batch.collate import CompactImages
+from feedline._transport.shared_memory import MappedSlot
+from feedline._warnings import warn
+from feedline.torch._finishing import Move, finish
+from feedline.torch._pinning import PinnedSlots
 from feedline_protocol.errors import RecipeError
-from feedline_protocol.finishing import Finishing
 
 
 @dataclass(frozen=True)
 class PendingUpload:
-    """A batch whose copy to the GPU has been queued. `event` marks the end of the copy."""
+    """A batch that the GPU may still be finishing. `event` marks the end of that work."""
 
     batch: Any
     tensors: list[torch.Tensor]
     device: torch.device
     event: Any
+    warnings: list[str]
+    """The uploader's unissued warnings, which must be issued on the trainer's thread."""
 
     def wait(self) -> Any:
-        """Make the current CUDA stream wait for the copy, without blocking. Returns the batch."""
+        """Make the current CUDA stream wait for the batch, without blocking, and return it."""
+        while self.warnings:
+            warn(self.warnings.pop(0))
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(self.event)
         for tensor in self.tensors:
@@ -32,7 +41,7 @@ class PendingUpload:
 
 
 class Uploader:
-    """Copies batches to a device.
+    """Copies batches to a device, and finishes their compact images there.
 
     Create it on the trainer's thread, because the device "cuda" means the creating thread's current
     GPU.
@@ -46,60 +55,61 @@ class Uploader:
             index: int | None = device.index
             device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            self._pinned = PinnedSlots(device)
+            # `peek()` uploads on the trainer's thread, perhaps while the transform thread does.
+            self._lock = threading.Lock()
+            weakref.finalize(self, self._pinned.close).atexit = False
         self._device = device
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Any, slots: Sequence[MappedSlot]) -> Any:
         if self._stream is None:
-            return map_tensors(batch, lambda tensor: tensor.to(self._device))
+            return _finish_all(_map_values(batch, torch.Tensor, self._move), self._move)
+        with self._lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            self._pinned.update(slots)
+            copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            try:
+                try:
+                    moved = _map_values(batch, torch.Tensor, self._move)
+                finally:
+                    copied.record(self._stream)
+                moved = _finish_all(moved, self._move)
+                finished = self._stream.record_event()
+            finally:
+                # The server may overwrite the slots once `batch` is dropped, even after an error.
+                # Only this thread waits: the trainer and the server work on other batches.
+                copied.synchronize()
         tensors: list[torch.Tensor] = []
+        _map_values(moved, torch.Tensor, tensors.append)
+        if not tensors:
+            return batch
+        return PendingUpload(moved, tensors, self._device, finished, self._pinned.warnings)
 
-        def upload(tensor: torch.Tensor) -> torch.Tensor:
-            # The transfer reads a pinned copy that PyTorch keeps alive, so the batch's shared
-            # memory can be released before the transfer ends.
-            pinned = tensor.pin_memory() if tensor.is_cpu else tensor
-            return pinned.to(self._device, non_blocking=True)
-
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            moved = map_tensors(batch, upload)
-            map_tensors(moved, tensors.append)
-            if not tensors:
-                return batch
-            return PendingUpload(moved, tensors, self._device, self._stream.record_event())
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream is None:
+            return tensor.to(self._device)
+        # `pin_memory` copies nothing if the tensor lies in a pinned slot.
+        pinned = tensor.pin_memory() if tensor.is_cpu else tensor
+        return pinned.to(self._device, non_blocking=True)
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    """Apply `function` to every tensor in a nested batch, then normalize any compact images.
+def _finish_all(batch: Any, move: Move) -> Any:
+    return _map_values(batch, CompactImages, lambda images: finish(images, move))
 
-    Compact images are those that the server sent as uint8, for the client to convert to floats.
-    """
-    if isinstance(value, torch.Tensor):
+
+def _map_values(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to every instance of `kind` in a nested batch."""
+    if isinstance(value, kind):
         return function(value)
-    if isinstance(value, CompactImages):
-        return map_tensors(value.pixels, lambda part: _normalize(function(part), value.finishing))
     if isinstance(value, Mapping):
-        mapped = {key: map_tensors(item, function) for key, item in value.items()}
+        mapped = {key: _map_values(item, kind, function) for key, item in value.items()}
         return value.with_fields(mapped) if isinstance(value, Batch) else mapped
     if is_dataclass(value) and not isinstance(value, type):
         moved = copy.copy(value)
         for field in fields(value):
-            object.__setattr__(moved, field.name, map_tensors(getattr(value, field.name), function))
+            item = _map_values(getattr(value, field.name), kind, function)
+            object.__setattr__(moved, field.name, item)
         return moved
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
+        items = [_map_values(item, kind, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
-
-
-def _normalize(pixels: torch.Tensor, finishing: Finishing) -> torch.Tensor:
-    """Normalize compact images on their device, to the values that the server would have sent."""
-    channel_shape = (-1, 1, 1) if finishing.planar else (-1,)
-    if finishing.is_affine:
-        numbers = torch.tensor([finishing.scale, finishing.shift], dtype=torch.float32)
-        scale, shift = (row.view(channel_shape) for row in numbers.to(pixels.device))
-        # Multiply and add separately. A fused operation rounds once, so its values would differ.
-        dtype: torch.dtype = getattr(torch, finishing.dtype)
-        scaled: torch.Tensor = pixels * scale
-        return scaled.add_(shift).to(dtype)
-    levels = torch.from_numpy(finishing.levels.copy()).to(pixels.device)
-    starts = torch.arange(0, levels.numel(), 256, dtype=torch.int32, device=pixels.device)
-    return levels.flatten()[pixels + starts.view(channel_shape)]

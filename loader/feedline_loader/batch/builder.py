@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,12 +19,14 @@ from feedline_loader.batch.schema import Schema, run_survey
 from feedline_loader.engines.base import Engine
 from feedline_loader.limits import DataLimits
 from feedline_loader.planning.draws import Draws
-from feedline_loader.planning.field import BatchContext, FieldPlan
+from feedline_loader.planning.field import BatchContext, DeferredEdits, FieldPlan
 from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
 from feedline_protocol.columns import Column
+from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import ProtocolError
+from feedline_protocol.finishing import Finishing
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
 from feedline_protocol.ops import Decode
@@ -41,11 +43,12 @@ class BuiltBatch:
     """The requested samples that turned out to be bad. Their rows hold substitutes."""
     seconds: dict[str, float]
     """The time spent in each stage."""
-    compact: tuple[str, ...]
-    """The columns that are still uint8, and have yet to be normalized."""
+    compact: dict[str, Finisher]
+    """What is left to do to each column that has yet to be normalized or edited."""
 
     def nbytes(self) -> int:
-        return _nbytes([*self.columns.values(), self.names])
+        noise = [array for finisher in self.compact.values() for array in finisher.noise]
+        return _nbytes([*self.columns.values(), self.names, noise])
 
 
 @dataclass
@@ -97,13 +100,13 @@ class BatchBuilder:
         self.info = self._schema.dataset_info(source)
         if any(isinstance(op, Decode) and op.reduced for _, op in self._decode_groups):
             self._warn_unless_engine_reduces()
-        self.finishings = {
-            field.name: normalization
-            for field in self._fields
-            if field.decode_op and not field.value_ops
-            if (normalization := engine.measure_normalization(survey.plans[field.name].view()))
-        }
-        """How to normalize each field that can be sent compact (as uint8, to normalize later)."""
+        self._finishers: dict[str, Finisher] = {}
+        self._edited: set[str] = set()
+        self.finishings: dict[str, Finishing] = {}
+        """How to normalize each field that has no edits and can be sent compact (as uint8)."""
+        for plan in self._fields:
+            if plan.can_finish_later:
+                self._add_finisher(plan, survey.plans[plan.name].view())
         self._min_row_bytes = sum(
             math.prod(side or 1 for side in spec.shape) * np.dtype(spec.dtype).itemsize
             for spec in self.info.fields
@@ -132,6 +135,20 @@ class BatchBuilder:
             )
             self.info = msgspec.structs.replace(self.info, warnings=(*self.info.warnings, warning))
 
+    def _add_finisher(self, field: FieldPlan, view: View) -> None:
+        finishing = self._engine.measure_normalization(view)
+        if field.value_ops:
+            self._edited.add(field.name)
+        elif finishing:
+            self.finishings[field.name] = finishing
+        else:
+            return
+        self._finishers[field.name] = Finisher(finishing, view.output_format.planar)
+
+    def compact_fields(self, *, with_edits: bool) -> Collection[str]:
+        """The fields that a client can finish, depending on whether it can apply edits."""
+        return self._finishers if with_edits else self.finishings
+
     def check_rows(self, rows: Ids) -> None:
         """Refuse an invalid or oversized request before any work is done for it."""
         if rows.min() < 0 or rows[:, 2].max() >= self._source.count:
@@ -159,36 +176,41 @@ class BatchBuilder:
         pending.stored = stored
 
     def compute(
-        self, pending: PendingBatch, allocate: Allocate = np.empty, compact: bool = False
+        self, pending: PendingBatch, allocate: Allocate = np.empty, compact: Collection[str] = ()
     ) -> BuiltBatch | None:
         """Run the ops on the samples that `read` stored in `pending`.
 
         Returns None if some samples are bad. The caller must then call `read` to get their
-        substitutes, and `compute` again. With `compact`, the fields in `finishings` stay uint8.
+        substitutes, and `compute` again. The fields in `compact` are left unfinished.
         """
         stored, pending.stored = pending.stored, None
         assert stored is not None
         ids, seconds = pending.substitutes.ids, pending.seconds
         draws = Draws(self._recipe.seed, pending.rows[:, 0], pending.rows[:, 1])
-        compact_fields = tuple(self.finishings) if compact else ()
         try:
-            batch = self._run_fields(stored, len(ids), draws, allocate, seconds, compact_fields)
+            batch = self._run_fields(stored, len(ids), draws, allocate, seconds, compact)
         except BadRows as failure:
             pending.substitutes.replace(failure.reasons)
             pending.stored = replace(stored, errors=failure.reasons)
             return None
         columns, names = self._schema.stack(batch), stored.names or self._source.names(ids)
         bad = list(pending.substitutes.bad_samples.values())
-        return BuiltBatch(columns, ids, names, bad, seconds, compact_fields)
-
-    def normalize(self, batch: BuiltBatch, allocate: Allocate) -> BuiltBatch:
-        """Normalize the compact columns into new arrays. The given batch is not changed."""
-        columns = dict(batch.columns)
-        for name in batch.compact:
-            columns[name] = self.finishings[name].column(
-                columns[name], allocate, self._engine.normalize
+        finishers = {name: self._finishers[name] for name in compact}
+        for name, record in batch.deferred.items():
+            finishers[name] = replace(
+                finishers[name], edits=tuple(record.edits), noise=record.noise
             )
-        return replace(batch, columns=columns, compact=())
+        return BuiltBatch(columns, ids, names, bad, seconds, finishers)
+
+    def finish(self, batch: BuiltBatch, allocate: Allocate, keep: Container[str]) -> BuiltBatch:
+        """Finish the compact columns that are not in `keep`. The given batch is not changed."""
+        columns, compact = dict(batch.columns), dict(batch.compact)
+        for name in batch.compact:
+            if name not in keep:
+                columns[name] = compact.pop(name).finish(
+                    columns[name], allocate, self._engine.normalize
+                )
+        return replace(batch, columns=columns, compact=compact)
 
     def _build_survey(self, ids: Ids, draws: Draws, allocate: Allocate) -> BatchContext:
         seconds = defaultdict[str, float](float)
@@ -203,12 +225,14 @@ class BatchBuilder:
         draws: Draws,
         allocate: Allocate,
         seconds: dict[str, float],
-        compact: Container[str] = (),
+        compact: Collection[str] = (),
     ) -> BatchContext:
         """Compute every field, or raise BadRows. Cheap checks run before the costly engine."""
         batch = BatchContext(stored.columns, self._limits, self._source.num_classes)
+        batch.deferred = {name: DeferredEdits() for name in compact if name in self._edited}
+        as_uint8 = [name for name in compact if self._finishers[name].finishing]
         with _timed(seconds, "plan"):
-            jobs = self._plan_jobs(batch, stored.image_sizes, draws, compact)
+            jobs = self._plan_jobs(batch, stored.image_sizes, draws, as_uint8)
             self._check_limits([view for job in jobs for view in job.views.values()], count)
             for field in self._fields:
                 if field.decode_op is None:

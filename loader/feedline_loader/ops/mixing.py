@@ -1,4 +1,4 @@
-"""Soft labels, and ops that change the engine's output in place: erasing, MixUp and CutMix."""
+"""Soft labels, and the ops that edit the engine's output: erasing, MixUp and CutMix."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from feedline_loader.ops.geometry import draw_candidate_sizes
 from feedline_loader.ops.values import as_numbers, stack_if_uniform
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import OpContext, value_op
-from feedline_loader.planning.steps import Array, Points, Sizes
+from feedline_loader.planning.steps import Array, Points, Sizes, rects
 from feedline_loader.row_errors import map_rows
 from feedline_protocol import ops
 from feedline_protocol.columns import Column
+from feedline_protocol.edits import Blend, Erase, Paste
 from feedline_protocol.errors import RecipeError, SampleError
 from feedline_protocol.ops.mixing import Mixing
 
@@ -86,38 +87,15 @@ def _mix(op: Mixing, images: Column, context: OpContext, alpha: float, *, is_cut
     own_weight = draw_mix_weight(alpha, draws)
     if is_cutmix:
         (start,), (stop,) = draw_cut(own_weight, plan.size[:1], draws)
-        planes = images if plan.output_format.planar else images.transpose(0, 3, 1, 2)
-        _roll_in_place(planes[:, :, start[0] : stop[0], start[1] : stop[1]])
+        context.edit(images, Paste((*start.tolist(), *stop.tolist())))
         own_weight = 1 - (stop - start).prod(keepdims=True) / plan.size[0].prod()
     else:
-        _blend(images, float(own_weight[0]))
+        context.edit(images, Blend(float(own_weight[0])))
     # An optional field may be absent.
     for labels in (context.batch.outputs.get(name) for name in op.labels):
         if isinstance(labels, np.ndarray):
             labels[...] = own_weight * labels + (1 - own_weight) * np.roll(labels, 1, axis=0)
     return images
-
-
-def _roll_in_place(rows: Array) -> None:
-    """Like `np.roll(rows, 1, axis=0)`, without copying the whole batch."""
-    last = rows[-1].copy(order="K")
-    for row in range(len(rows) - 1, 0, -1):
-        rows[row] = rows[row - 1]
-    rows[0] = last
-
-
-def _blend(images: Array, own_weight: float) -> None:
-    """Blend each image with the previous image, one at a time so the buffers stay in CPU cache."""
-    previous = np.multiply(images[-1], 1 - own_weight, dtype=np.float32)
-    current = np.empty_like(previous)
-    for image in images:
-        values = image.astype(np.float32, copy=False)
-        np.multiply(values, 1 - own_weight, out=current)
-        values *= own_weight
-        values += previous
-        if values is not image:
-            image[...] = np.rint(values, out=values) if image.dtype == np.uint8 else values
-        previous, current = current, previous
 
 
 def draw_mix_weight(alpha: float, draws: Draws) -> Floats:
@@ -148,14 +126,15 @@ def draw_cut(own_weight: Floats, image: Sizes, draws: Draws) -> tuple[Points, Po
 def random_erasing(op: ops.RandomErasing, column: Column, context: OpContext) -> Column:
     plan = context.batch.plans[context.field]
     origins, sizes = draw_rectangles(op, plan.size, context.draws)
+    boxes = rects(origins, origins + sizes)
     for row in np.flatnonzero(sizes.all(axis=1)).tolist():
-        image = column[row] if plan.output_format.planar else column[row].transpose(2, 0, 1)
-        (top, left), (bottom, right) = origins[row], origins[row] + sizes[row]
-        patch = image[:, top:bottom, left:right]
+        box = tuple(boxes[row].tolist())
         if op.value == "random":
-            patch[...] = _noise(context.draws.for_row(row).substream("noise"), patch.shape)
+            draws = context.draws.for_row(row).substream("noise")
+            context.edit(column, Erase(row, box), _noise(draws, (plan.channels, *sizes[row])))
         else:
-            patch[...] = np.reshape(op.value, (-1, 1, 1))
+            value = op.value if isinstance(op.value, tuple) else (op.value,)
+            context.edit(column, Erase(row, box, value))
     return column
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +15,23 @@ from feedline_loader.planning.steps import Array, Sizes
 from feedline_loader.row_errors import map_rows
 from feedline_protocol import ops
 from feedline_protocol.columns import Column
+from feedline_protocol.edits import Edit, apply_edit
 from feedline_protocol.errors import SampleError
 from feedline_protocol.ops.base import BaseOp, Form
+from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.recipe import Field
 
 OpT = TypeVar("OpT", bound=BaseOp)
 _SHAPING_OPS = (ops.Pad, ops.Ragged, ops.Reshape, ops.RandomRow, ops.Noise, ops.Boxes, ops.PerBox)
+
+
+@dataclass
+class DeferredEdits:
+    """The edits of one field that have been drawn and not applied."""
+
+    edits: list[Edit] = field(default_factory=list)
+    noise: list[Array] = field(default_factory=list)
+    noise_bytes: int = 0
 
 
 @dataclass
@@ -35,6 +47,8 @@ class BatchContext:
     kept_boxes: dict[str, list[NDArray[np.bool_]]] = field(default_factory=dict)
     mask_fields: set[str] = field(default_factory=set)
     outputs: dict[str, Column] = field(default_factory=dict)
+    deferred: dict[str, DeferredEdits] = field(default_factory=dict)
+    """The fields whose edits are recorded instead of applied."""
 
     def size_axes(self, name: str) -> tuple[int, ...]:
         """The axes whose length may vary: an image's or mask's height and width, or else axis 0."""
@@ -50,6 +64,24 @@ class OpContext:
     field: str
     draws: Draws
     batch: BatchContext
+
+    def edit(self, images: Column, edit: Edit, noise: Array | None = None) -> None:
+        """Apply an edit to the field's images, or record it if the field is to be finished later.
+
+        `noise` is what an `Erase` fills its box with.
+        """
+        deferred = self.batch.deferred.get(self.field)
+        record = deferred or DeferredEdits()
+        if noise is not None:
+            edit = msgspec.structs.replace(edit, noise=len(record.noise))
+            record.noise.append(noise)
+            record.noise_bytes += noise.nbytes
+        if deferred:
+            self.batch.limits.check_batch(len(images), record.noise_bytes)
+            record.edits.append(edit)
+        else:
+            planar = self.batch.plans[self.field].output_format.planar
+            apply_edit(edit, images, planar, record.noise)
 
 
 ImageFunction = Callable[[OpT, ImagePlan, Draws], None]
@@ -95,6 +127,12 @@ class FieldPlan:
                 self.image_ops.append((op, key))
             else:
                 self.value_ops.append((op, key))
+
+    @property
+    def can_finish_later(self) -> bool:
+        """Whether this is an image field whose only steps after the engine are edits."""
+        only_edits = all(isinstance(op, ops.RandomErasing | Mixing) for op, _ in self.value_ops)
+        return self.decode_op is not None and only_edits
 
     def plan(self, sizes: Sizes, draws: Draws) -> ImagePlan:
         """Plan the image ops for one batch, whose images have the given stored sizes."""

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -13,6 +14,7 @@ from feedline_loader.batch.builder import BuiltBatch, PendingBatch
 from feedline_loader.sources.base import Column
 from feedline_protocol import messages
 from feedline_protocol.columns import is_numeric
+from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ALIGNMENT, encode_rows
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BatchReply, Message
@@ -37,6 +39,7 @@ class BatchRequest:
     id: int
     rows: Ids
     compact: bool
+    edits: bool
     shared: SharedBatch | None
     """Set if other jobs are expected to ask for the same rows."""
     received_at: float = field(default_factory=time.perf_counter)
@@ -106,7 +109,8 @@ class _BatchWork:
             if (batch := self._build(allocator)) is None:
                 allocator.free_unsent(batch_failed=True)
                 return False
-            self._reply(_pack(request.id, batch, allocator), allocator)
+            finishings = request.recipe.builder.finishings
+            self._reply(_pack(request.id, batch, finishings, allocator), allocator)
         except Exception as error:
             self._fail(error, allocator)
         return True
@@ -136,16 +140,19 @@ class _BatchWork:
 
     def _build(self, allocator: BatchAllocator) -> BuiltBatch | None:
         request, shared, builder = self.request, self.request.shared, self.request.recipe.builder
+        deferrable = builder.compact_fields(with_edits=request.compact and request.edits)
+        compact = deferrable if request.compact else ()
         if shared is None:
             assert self.pending is not None
-            return builder.compute(self.pending, allocator.allocate, request.compact)
+            return builder.compute(self.pending, allocator.allocate, compact)
         if self.pending is not None:
-            if (batch := builder.compute(self.pending, compact=True)) is None:
+            # Edits are deferred only if this job applies them itself. Otherwise the server would
+            # have to apply them once for each job.
+            if (batch := builder.compute(self.pending, compact=deferrable)) is None:
                 return None
             shared.future.set_result(batch)
             self.runner.loop.call_soon(partial(self.runner.sharing.on_built, shared))
-        batch = shared.future.result()
-        return batch if request.compact else builder.normalize(batch, allocator.allocate)
+        return builder.finish(shared.future.result(), allocator.allocate, keep=compact)
 
     def _fail(self, error: Exception, allocator: BatchAllocator) -> None:
         if (shared := self.request.shared) and not shared.future.done():
@@ -170,7 +177,9 @@ def _warn_once(session: Session, shortage: str | None) -> tuple[str, ...]:
     return (warning,)
 
 
-def _pack(id: int, batch: BuiltBatch, allocator: BatchAllocator) -> BatchReply:
+def _pack(
+    id: int, batch: BuiltBatch, finishings: Container[str], allocator: BatchAllocator
+) -> BatchReply:
     """A shared batch is always copied, so each job may write into the arrays that it receives."""
     return BatchReply(
         id,
@@ -179,8 +188,18 @@ def _pack(id: int, batch: BuiltBatch, allocator: BatchAllocator) -> BatchReply:
         names=batch.names,
         bad=tuple(batch.bad),
         seconds=dict(batch.seconds),
-        compact=batch.compact,
+        compact=tuple(name for name in batch.compact if name in finishings),
+        edited={
+            name: _pack_edits(finisher, allocator)
+            for name, finisher in batch.compact.items()
+            if name not in finishings
+        },
     )
+
+
+def _pack_edits(finisher: Finisher, allocator: BatchAllocator) -> messages.EditedField:
+    noise = _pack_column(list(finisher.noise), allocator) if finisher.noise else None
+    return messages.EditedField(finisher.planar, finisher.finishing, finisher.edits, noise)
 
 
 @cache

@@ -220,7 +220,9 @@ class Service:
         recipe.builder.check_rows(rows)
         session.open_requests += 1
         shared = self._sharing.find(recipe.id, rows, session.token)
-        request = BatchRequest(session, recipe, message.id, rows, message.compact, shared)
+        request = BatchRequest(
+            session, recipe, message.id, rows, message.compact, message.edits, shared
+        )
         self._runner.submit(request)
 
     def _free(self, session: Session) -> None:

@@ -4,14 +4,12 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import feedline.torch
 from feedline import Field, Loader, Recipe, ops, presets, sources
 from feedline._transport import session
-from feedline.torch._upload import map_tensors
 from feedline_protocol.finishing import Finishing
-from support.batches import fingerprints
+from support.batches import MEAN, STD, fingerprints
 from support.servers import eventually
 
 
@@ -28,8 +26,7 @@ def test_frames_carry_uint8_and_end_as_the_same_values(photos, any_server, dtype
     assert full.stats()["frame_bytes"] == labels + pixels * np.dtype(dtype).itemsize
 
     # What runs on a trainer's GPU, here on the CPU.
-    on_device = feedline.torch.Loader(recipe, any_server, device="meta")
-    on_device._uploader = lambda: lambda batch: map_tensors(batch, torch.clone)
+    on_device = feedline.torch.Loader(recipe, any_server, device="cpu", compact=True)
     assert fingerprints(on_device) == expected
 
 
@@ -90,3 +87,14 @@ def test_a_batch_of_several_chunks_is_normalized_exactly(photos, server, dtype, 
     recipe = presets.imagenet_train(photos, batch_size=5, size=600, dtype=dtype, layout=layout)
     small, full = (Loader(recipe, server, compact=flag).peek() for flag in (True, False))
     assert np.array_equal(small["image"], full["image"])
+
+
+@pytest.mark.parametrize("normalize", [ops.Normalize(MEAN, STD), ops.Normalize(0.5, 0.5)])
+def test_every_engines_levels_are_computed_and_not_looked_up(
+    photos, any_server, normalize, monkeypatch
+):
+    image = Field("image", [ops.Decode(), ops.Resize((40, 40)), normalize])
+    recipe = Recipe(sources.Folder(photos), [image], 8)
+    expected = fingerprints(Loader(recipe, any_server, compact=False))
+    monkeypatch.delattr(Finishing, "levels")
+    assert fingerprints(Loader(recipe, any_server, compact=True)) == expected

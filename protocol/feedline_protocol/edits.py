@@ -1,0 +1,115 @@
+"""Edits: what erasing, MixUp and CutMix do to normalized images, as a few numbers each.
+
+The server draws the numbers. Either side may then apply the edits, with the same result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_protocol.columns import Column
+from feedline_protocol.finishing import Apply, Finishing
+
+Box = tuple[int, int, int, int]
+"""Top, left, bottom, right. The bottom and right edges are exclusive."""
+
+
+class Erase(msgspec.Struct, frozen=True, omit_defaults=True, tag="erase"):
+    """Overwrite a box of one row's image, with `value` or with noise."""
+
+    row: int
+    box: Box
+    value: tuple[float, ...] = ()
+    """One number, or one per channel."""
+    noise: int | None = None
+    """An index into the field's noise arrays, each of shape (channels, height, width)."""
+
+
+class Blend(msgspec.Struct, frozen=True, tag="blend"):
+    """Replace each image by `weight` times itself plus `1 - weight` times the previous image."""
+
+    weight: float
+
+
+class Paste(msgspec.Struct, frozen=True, tag="paste"):
+    """Copy a box into each image from the previous image."""
+
+    box: Box
+
+
+Edit = Erase | Blend | Paste
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """All that is left to do to one image field of one batch: normalizing, and then the edits."""
+
+    finishing: Finishing | None
+    """None if the images already have their final type."""
+    planar: bool
+    edits: tuple[Edit, ...] = ()
+    noise: Sequence[Any] = ()
+
+    def finish(
+        self, pixels: Column, allocate: Callable[..., NDArray[Any]], apply: Apply | None = None
+    ) -> Column:
+        """The final images, in new memory. `apply` replaces `Finishing.apply`."""
+        if self.finishing:
+            images = self.finishing.column(pixels, allocate, apply)
+        elif isinstance(pixels, list):
+            images = [image.copy() for image in pixels]
+        else:
+            images = allocate(pixels.shape, pixels.dtype)
+            images[...] = pixels
+        for edit in self.edits:
+            apply_edit(edit, images, self.planar, self.noise)
+        return images
+
+    def for_row(self, row: int) -> "Finisher":
+        """For one row as a batch of its own. Rows that are mixed cannot be taken apart."""
+        edits = tuple(
+            msgspec.structs.replace(edit, row=0) if isinstance(edit, Erase) else edit
+            for edit in self.edits
+            if not isinstance(edit, Erase) or edit.row == row
+        )
+        return replace(self, edits=edits)
+
+
+def apply_edit(edit: Edit, images: Any, planar: bool, noise: Sequence[NDArray[Any]]) -> None:
+    """Change `images` in place. Only `Erase` takes a list of images as well as an array."""
+    match edit:
+        case Erase(row, (top, left, bottom, right), value, index):
+            image = images[row] if planar else images[row].transpose(2, 0, 1)
+            fill = np.reshape(value, (-1, 1, 1)) if index is None else noise[index]
+            image[:, top:bottom, left:right] = fill
+        case Paste((top, left, bottom, right)):
+            planes = images if planar else images.transpose(0, 3, 1, 2)
+            _roll_in_place(planes[:, :, top:bottom, left:right])
+        case Blend(weight):
+            _blend(images, weight)
+
+
+def _roll_in_place(rows: NDArray[Any]) -> None:
+    """Like `np.roll(rows, 1, axis=0)`, without copying the whole batch."""
+    last = rows[-1].copy(order="K")
+    for row in range(len(rows) - 1, 0, -1):
+        rows[row] = rows[row - 1]
+    rows[0] = last
+
+
+def _blend(images: NDArray[Any], own_weight: float) -> None:
+    """Blend each image with the previous image, one at a time so the buffers stay in CPU cache."""
+    previous = np.multiply(images[-1], 1 - own_weight, dtype=np.float32)
+    current = np.empty_like(previous)
+    for image in images:
+        values = image.astype(np.float32, copy=False)
+        np.multiply(values, 1 - own_weight, out=current)
+        values *= own_weight
+        values += previous
+        if values is not image:
+            image[...] = np.rint(values, out=values) if image.dtype == np.uint8 else values
+        previous, current = current, previous
