@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from feedline_loader.engines.base import Engine, EngineFailure
+from feedline_loader.engines.base import GPU_ADVICE, Engine, EngineFailure
 from feedline_loader.images.prepare import transcode
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.image_plan import ImagePlan
@@ -81,14 +81,20 @@ class RecoveringRunner:
             try:
                 return self._run(job, outputs)
             except EngineFailure as failure:
-                # DALI's error names only one image. From the second failure on, bisect instead:
+                # DALI's error names only one image. From the second failure on, probe them all:
                 # that is faster than running the job again for each bad image.
                 named = [] if transcoded else failure.failed_rows(job)
                 if not (rejected := named or self._engine.find_undecodable_rows(job)):
-                    raise ServerError(
-                        f"DALI failed on a batch whose images all decode: {failure}"
-                    ) from None
+                    raise self._engine_error(failure) from None
                 job = self._transcode(job, rejected, transcoded)
+
+    def _engine_error(self, failure: EngineFailure) -> ServerError:
+        if self._engine.gpu_uuid is None:
+            return ServerError(f"DALI failed on a batch whose images all decode: {failure}")
+        return ServerError(
+            "The GPU failed on a batch whose images all decode on the CPU, so the data is not at "
+            f"fault. {GPU_ADVICE} DALI's error: {failure}"
+        )
 
     def _recheck_known_files(self, job: ImageJob) -> list[int]:
         """The rows whose files were rejected before and are rejected again.

@@ -15,6 +15,8 @@ Runner = Callable[[ImageJob, dict[str, Output]], dict[str, float]]
 """Fills one output per view (a view is one field's image steps), and returns the seconds spent in
 each stage that it can time. Must be thread-safe."""
 
+GPU_ADVICE = "Run `feedline doctor --gpu`, or start the server with --device cpu."
+
 
 class EngineFailure(Exception):
     """DALI failed on a batch, most likely because of a single image."""
@@ -62,7 +64,7 @@ class Engine(ABC):
 
     @abstractmethod
     def find_undecodable_rows(self, job: ImageJob) -> list[int]:
-        """Find the rows whose images DALI cannot decode."""
+        """Find the rows whose images DALI cannot decode on the CPU."""
 
     @abstractmethod
     def batches_in_flight(self, batch_size: int) -> int:

@@ -87,6 +87,11 @@ class Gpu:
             _call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value
 
+    def raise_if_lost(self) -> None:
+        """Raise GpuLost if an earlier CUDA call, in any library, has broken the context."""
+        with self._current():
+            _call("cuCtxSynchronize")
+
     def register(self, address: int, size: int) -> None:
         """Page-lock host memory, so that the GPU copies straight into it."""
         with self._current():

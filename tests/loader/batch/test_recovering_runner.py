@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from nvidia.dali import Pipeline
 
 from feedline import ops
 from feedline_loader.batch.bad_samples import RecoveringRunner
 from feedline_loader.engines.cpu.engine import TunedEngine
-from feedline_loader.engines.dali.pipelines import PipelinePool
 from feedline_loader.row_errors import BadRows
 from support.images import encoded, picture
 from support.in_process import crop_job
@@ -24,7 +24,7 @@ def run(runner, files):
 
 
 def watch_dali():
-    return patch.object(PipelinePool, "run", autospec=True, side_effect=PipelinePool.run)
+    return patch.object(Pipeline, "run", autospec=True, side_effect=Pipeline.run)
 
 
 def test_a_file_that_dali_rejected_before_does_not_fail_its_batch_again():
@@ -33,7 +33,8 @@ def test_a_file_that_dali_rejected_before_does_not_fail_its_batch_again():
     assert np.array_equal(run(runner, [GOOD, bad_checksum, GOOD]), expected)
     with watch_dali() as dali:
         assert np.array_equal(run(runner, [GOOD, bad_checksum, GOOD]), expected)
-    assert [len(call.args[2]["files"]) for call in dali.call_args_list] == [1, 3]
+    # The probe decodes the file and then its known good image. The batch runs once.
+    assert [len(call.kwargs["files"]) for call in dali.call_args_list] == [1, 1, 3]
 
 
 def test_a_file_that_fails_for_every_crop_is_not_decoded_again():

@@ -8,7 +8,6 @@ import pytest
 
 from feedline import Loader, ops, presets
 from feedline_loader.engines.cpu.engine import TunedEngine
-from feedline_loader.engines.dali import decoding
 from feedline_loader.engines.decode_memory import DecodeMemory, split_rows
 from support.batches import fingerprints
 from support.images import encoded, picture
@@ -43,9 +42,9 @@ def test_the_search_for_undecodable_images_keeps_the_limit():
     files = [png[:300] + bytes(200) + png[500:] if row in (1, 7) else png for row in range(9)]
     job = crop_job(files, lambda size: (0, 0, *size), ops.Decode())
     engine = TunedEngine(1, decode_memory=3 * 40 * 50 * 3)
-    with patch.object(decoding, "decode_windows", wraps=decoding.decode_windows) as decode:
+    with patch.object(engine._memory, "reserve", wraps=engine._memory.reserve) as reserve:
         assert engine.find_undecodable_rows(job) == [1, 7]
-    assert max(len(call.args[2]) for call in decode.call_args_list) == 3
+    assert [call.args for call in reserve.call_args_list] == [(40 * 50 * 3,)] * 9
 
 
 @pytest.mark.parametrize("engine", ["tuned", "dali"])

@@ -9,7 +9,7 @@ from feedline_loader.engines.cpu.cache import ImageCache
 from feedline_loader.engines.cpu.decode import CachedDecoder
 from feedline_loader.engines.cpu.runner import ChunkRunner, min_chunks
 from feedline_loader.engines.cpu.transform import normalize_affine
-from feedline_loader.engines.dali.decoding import DaliDecodingEngine
+from feedline_loader.engines.dali.decoding import DaliDecodingEngine, ProbeDecoder
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory
 from feedline_loader.engines.scanner import Scanner
@@ -36,6 +36,7 @@ class TunedEngine(DaliDecodingEngine):
         self._workers = ThreadPoolExecutor(threads, thread_name_prefix="engine")
         self._scanner = Scanner(store, self._workers)
         self._memory = DecodeMemory(decode_memory)
+        self._probe = ProbeDecoder(self.config.decodes_crops, self._memory)
         self._decoder_pool = PipelinePool(self.config)
 
     def new_runner(self) -> Runner:

@@ -1,34 +1,92 @@
 """Decoding with DALI. Only each image's window, the rectangle that the job reads, is decoded."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from nvidia.dali import fn, types
+from nvidia.dali import Pipeline, fn, types
 
-from feedline_loader.engines.base import Engine, EngineFailure
-from feedline_loader.engines.dali.pipelines import DeviceConfig, Inputs, Nodes, PipelinePool
-from feedline_loader.engines.decode_memory import DecodeMemory, split_rows, window_bytes
-from feedline_loader.planning.steps import Array, ImageJob, Rects
+from feedline_loader.engines.base import Engine
+from feedline_loader.engines.dali.pipelines import (
+    DALI_ERRORS,
+    DeviceConfig,
+    Inputs,
+    Nodes,
+    PipelinePool,
+    build_pipeline,
+    raise_if_resource_error,
+    run_pipeline,
+)
+from feedline_loader.engines.decode_memory import DecodeMemory, window_bytes
+from feedline_loader.planning.steps import Array, ImageJob, Rects, areas
 from feedline_protocol.ops import Decode
+
+
+class ProbeDecoder:
+    """Tells which images DALI's CPU decoder rejects. DALI's own error names at most one image.
+
+    Building a pipeline holds the GIL, so the probe keeps its pipeline even after a failure. DALI
+    does not promise that this works, so the pipeline must then decode a known good image.
+    """
+
+    def __init__(self, decodes_crops: bool, memory: DecodeMemory) -> None:
+        self._config = DeviceConfig(threads=1, decodes_crops=decodes_crops)
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._pipelines: dict[Decode, Pipeline] = {}
+
+    def prepare(self, op: Decode) -> None:
+        """Build the pipeline before it is needed."""
+        if op not in self._pipelines:
+            with self._lock:
+                self._pipeline_for(op)
+
+    def undecodable_rows(self, job: ImageJob) -> list[int]:
+        if (op := job.decode) is None:
+            return []
+        windows, found = job.window_to_decode(), []
+        for row, size in enumerate(decoded_bytes(job, windows, self._config).tolist()):
+            with self._memory.reserve(size), self._lock:
+                if not self._decodes(op, decoder_inputs([job.images[row]], windows[[row]])):
+                    found.append(row)
+                    if not self._decodes(op, _one_good_pixel()):
+                        del self._pipelines[op]
+        return found
+
+    def _decodes(self, op: Decode, inputs: Inputs) -> bool:
+        pipeline = self._pipeline_for(op)
+        try:
+            run_pipeline(pipeline, inputs)
+        except DALI_ERRORS as error:
+            raise_if_resource_error(error)
+            return False
+        return True
+
+    def _pipeline_for(self, op: Decode) -> Pipeline:
+        if op not in self._pipelines:
+            self._pipelines[op] = build_pipeline(
+                lambda nodes: [decoder_node(nodes, op, self._config)],
+                _one_good_pixel(),
+                self._config,
+            )
+        return self._pipelines[op]
 
 
 class DaliDecodingEngine(Engine):
     """Base class of the engines that decode with DALI, on the device that `config` describes."""
 
     config: DeviceConfig
-    _memory: DecodeMemory
+    _probe: ProbeDecoder
 
     def find_undecodable_rows(self, job: ImageJob) -> list[int]:
-        if job.decode is None:
-            return []
-        # Uses a separate pool, because every failure destroys a pipeline and its warm buffers.
-        pool, found = PipelinePool(self.config), []
-        row_bytes = window_bytes(job.window_to_decode(), job.decode.channels)
-        for rows, size in split_rows(row_bytes, self._memory.capacity, len(job)):
-            with self._memory.reserve(size):
-                found += [rows.start + row for row in _bisect_undecodable(pool, job.select(rows))]
-        return found
+        return self._probe.undecodable_rows(job)
+
+
+def decoded_bytes(job: ImageJob, windows: Rects, config: DeviceConfig) -> Array:
+    """The memory that the decoder needs for each of the job's windows."""
+    channels = job.decode.channels if job.decode else 0
+    return window_bytes(windows, channels) if config.decodes_crops else areas(job.sizes) * channels
 
 
 def decoder_inputs(files: Sequence[Any], windows: Rects) -> Inputs:
@@ -47,6 +105,8 @@ def decoder_node(nodes: Nodes, op: Decode, config: DeviceConfig) -> Any:
             "hw_decoder_load": config.hw_decoder_load,
             # Makes nvJPEG's colours match libjpeg's.
             "jpeg_fancy_upsampling": True,
+            "preallocate_height_hint": config.size_hint[0],
+            "preallocate_width_hint": config.size_hint[1],
         }
     options["output_type"] = types.RGB if op.channels == 3 else types.GRAY
     options["adjust_orientation"] = op.exif
@@ -73,15 +133,5 @@ def decode_windows(
     return list(images)
 
 
-def _bisect_undecodable(pool: PipelinePool, job: ImageJob) -> list[int]:
-    """DALI's error names at most one image, so a failing job is split in half repeatedly."""
-    assert job.decode is not None
-    try:
-        decode_windows(pool, job.decode, job.images, job.window_to_decode())
-        return []
-    except EngineFailure:
-        if len(job) == 1:
-            return [0]
-    half = len(job) // 2
-    second_half = [half + row for row in _bisect_undecodable(pool, job.select(slice(half, None)))]
-    return _bisect_undecodable(pool, job.select(slice(half))) + second_half
+def _one_good_pixel() -> Inputs:
+    return decoder_inputs([b"P5\n1 1\n255\n\x80"], np.array([[0, 0, 1, 1]]))

@@ -1,28 +1,35 @@
 """The DALI engine, which runs every step in a DALI graph, on a GPU or on the CPU."""
 
+import logging
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from feedline_loader.engines.base import Runner
+import numpy as np
+
+from feedline_loader.engines.base import EngineFailure, Runner
 from feedline_loader.engines.cuda_driver import Gpu
-from feedline_loader.engines.dali.decoding import DaliDecodingEngine
-from feedline_loader.engines.dali.graph import run_graph
+from feedline_loader.engines.dali.decoding import DaliDecodingEngine, ProbeDecoder, decoded_bytes
+from feedline_loader.engines.dali.download import Downloader
+from feedline_loader.engines.dali.graph import graph_results_on_gpu, run_graph
+from feedline_loader.engines.dali.nvjpeg import nvjpeg_decodes_crops
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
-from feedline_loader.engines.decode_memory import (
-    DEFAULT_DECODE_MEMORY,
-    DecodeMemory,
-    split_rows,
-    window_bytes,
-)
+from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory, split_rows
 from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.splicing import Spliced, splice
-from feedline_loader.planning.steps import ImageJob, Output
+from feedline_loader.planning.steps import ImageJob, Output, Sizes
 from feedline_loader.storage.entry_point_store import EntryPointStore
+from feedline_protocol.errors import ServerError
 
 # malloc maps larger buffers anew each time, and their page faults cost a sixth of the CPU time.
 _MAX_HEAP_BYTES = 24 << 20
+# Each thread of a GPU's decoder takes 16 MiB of GPU memory and 16 MiB of pinned memory.
+_MAX_THREADS_PER_GPU_PIPELINE = 8
+# One panorama and one tall scan must not make the decoder allocate for a huge square.
+_MAX_SIZE_HINT = 4096
+
+_log = logging.getLogger(__name__)
 
 
 class DaliEngine(DaliDecodingEngine):
@@ -32,47 +39,87 @@ class DaliEngine(DaliDecodingEngine):
         store: EntryPointStore | None = None,
         decode_memory: int = DEFAULT_DECODE_MEMORY,
     ) -> None:
-        on_gpu = config.gpu is not None
-        self.name = f"dali-gpu:{config.gpu}" if on_gpu else "dali-cpu"
+        self._gpu = gpu = None if config.gpu is None else Gpu(config.gpu)
+        if gpu and not nvjpeg_decodes_crops():
+            config = replace(config, decodes_crops=False)
+        self.name = f"dali-gpu:{config.gpu}" if gpu else "dali-cpu"
         self.threads = config.threads
         self.config = config
-        self._gpu = None if config.gpu is None else Gpu(config.gpu)
-        self.gpu_uuid = self._gpu.uuid if self._gpu else None
-        # Each batch in flight has its own pipeline. On a GPU, one batch is decoded while a second
-        # is resized and a third is copied to the host.
-        self._max_in_flight = 3 if on_gpu else 2
-        self._in_flight = threading.Semaphore(self._max_in_flight)
+        self.gpu_uuid = gpu.uuid if gpu else None
+        # Each running batch has its own pipeline. On a GPU, one batch is parsed on the host while
+        # a second is decoded and a third is resized.
+        self._max_running = 3 if gpu else 2
+        self._running = threading.Semaphore(self._max_running)
         self._scanner = Scanner(store, ThreadPoolExecutor(self.threads, thread_name_prefix="scan"))
         self._memory = DecodeMemory(decode_memory)
+        self._probe = ProbeDecoder(config.decodes_crops, self._memory)
+        self._downloader = Downloader(gpu, self._warn) if gpu and config.registers_slots else None
 
     def new_runner(self) -> Runner:
-        pool = PipelinePool(self.config)
+        pool = PipelinePool(replace(self.config, threads=self._threads_per_pipeline()))
 
         def run(job: ImageJob, outputs: dict[str, Output]) -> dict[str, float]:
-            windows, channels = job.window_to_decode(), job.decode.channels if job.decode else 0
             if job.decode:
-                files, exif = list(job.images), job.decode.exif
-                points = self._scanner.entry_points(files)
-                if self.config.splices:
-                    job = _job_on_spliced(job, splice(files, points, job.sizes, windows, exif))
-            row_bytes = window_bytes(windows, channels)
-            max_bytes = self._memory.capacity // self._max_in_flight
-            with self._in_flight:
+                if self._gpu:
+                    self._probe.prepare(job.decode)
+                    pool.config = _with_size_hint(pool.config, job.sizes)
+                job = self._scan_and_splice(job, job.decode.exif)
+            row_bytes = decoded_bytes(job, job.window_to_decode(), self.config)
+            max_bytes = self._memory.capacity // self._max_running
+            try:
                 for rows, size in split_rows(row_bytes, max_bytes, self._max_rows(job)):
-                    with self._memory.reserve(size):
-                        run_graph(pool, job.select(rows), {n: o[rows] for n, o in outputs.items()})
+                    chunk_outputs = {name: outputs[name][rows] for name in job.views}
+                    self._run_chunk(pool, job.select(rows), chunk_outputs, size)
+            except (EngineFailure, ServerError):
+                # nvImageCodec reports a CUDA error as its own failure, or as an image's.
+                if self._gpu:
+                    self._gpu.raise_if_lost()
+                raise
             return {}
 
         return run
 
+    def batches_in_flight(self, batch_size: int) -> int:
+        # A batch that is being copied from the GPU needs no pipeline.
+        return self._max_running + bool(self._downloader)
+
+    def _scan_and_splice(self, job: ImageJob, exif: bool) -> ImageJob:
+        files = list(job.images)
+        points = self._scanner.entry_points(files)
+        if not self.config.splices:
+            return job
+        return _job_on_spliced(job, splice(files, points, job.sizes, job.window_to_decode(), exif))
+
+    def _run_chunk(
+        self, pool: PipelinePool, job: ImageJob, outputs: dict[str, Output], size: int
+    ) -> None:
+        with self._running, self._memory.reserve(size):
+            if self._downloader is None:
+                run_graph(pool, job, outputs)
+                return
+            batches = graph_results_on_gpu(pool, job)
+        self._downloader.copy(batches, list(outputs.values()))
+
+    def _threads_per_pipeline(self) -> int:
+        if self._gpu is None:
+            return self.threads
+        return min(math.ceil(self.threads / self._max_running), _MAX_THREADS_PER_GPU_PIPELINE)
+
     def _max_rows(self, job: ImageJob) -> int:
-        if self.config.gpu is not None:
+        if self._gpu:
             return len(job)
         parts = math.ceil(max(view.nbytes() for view in job.views.values()) / _MAX_HEAP_BYTES)
         return max(math.ceil(len(job) / parts), 4 * self.threads)
 
-    def batches_in_flight(self, batch_size: int) -> int:
-        return self._max_in_flight
+    def _warn(self, warning: str) -> None:
+        _log.warning(warning)
+        self.warnings += (warning,)
+
+
+def _with_size_hint(config: DeviceConfig, sizes: Sizes) -> DeviceConfig:
+    """The config for later pipelines, with the largest height and width that were seen so far."""
+    height, width = np.clip(sizes.max(axis=0), config.size_hint, _MAX_SIZE_HINT).tolist()
+    return replace(config, size_hint=(height, width))
 
 
 def _job_on_spliced(job: ImageJob, spliced: Spliced) -> ImageJob:

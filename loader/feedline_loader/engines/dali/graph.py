@@ -1,6 +1,6 @@
 """A job's steps as a DALI graph.
 
-The graph for a GPU differs only in its decoder and in the copies to and from GPU memory.
+The graph for a GPU differs only in its decoder, its packed inputs, and where its outputs are.
 The input `name` of a step is called "<view index>.<step index>.<name>" in the graph.
 """
 
@@ -11,7 +11,14 @@ import numpy as np
 from nvidia.dali import fn, types
 
 from feedline_loader.engines.dali.decoding import decoder_inputs, decoder_node
-from feedline_loader.engines.dali.pipelines import DeviceConfig, Inputs, Nodes, PipelinePool
+from feedline_loader.engines.dali.packing import pack_inputs, unpack_nodes
+from feedline_loader.engines.dali.pipelines import (
+    DefineGraph,
+    DeviceConfig,
+    Inputs,
+    Nodes,
+    PipelinePool,
+)
 from feedline_loader.planning.steps import (
     Array,
     Branch,
@@ -44,11 +51,23 @@ def run_graph(
 
 def graph_results(pool: PipelinePool, job: ImageJob, key: Hashable) -> list[Output]:
     """Run a job, with one output per view. Jobs with the same `key` must have the same steps."""
+    return pool.run(*_graph_call(job, pool.config, key))
+
+
+def graph_results_on_gpu(pool: PipelinePool, job: ImageJob) -> Sequence[Any]:
+    """Run a job, with one DALI batch per view. The pool's config must keep them on the GPU."""
+    return pool.run_on_device(*_graph_call(job, pool.config, None))
+
+
+def _graph_call(
+    job: ImageJob, config: DeviceConfig, key: Hashable
+) -> tuple[DefineGraph, Inputs, Hashable]:
     inputs = graph_inputs(job)
+    packed = inputs if config.gpu is None else pack_inputs(inputs)
     # A pipeline has one fixed output format, and a field's format differs when it is requested
     # compact (as uint8), so the formats are part of the key.
-    key = (key, *(view.output_format for view in job.views.values()), *inputs)
-    return pool.run(lambda nodes: define_graph(job, nodes, pool.config), inputs, key)
+    key = (key, *(view.output_format for view in job.views.values()), *packed)
+    return lambda nodes: define_graph(job, unpack_nodes(nodes, inputs), config), packed, key
 
 
 def graph_inputs(job: ImageJob) -> Inputs:
@@ -78,8 +97,8 @@ def define_graph(job: ImageJob, nodes: Nodes, config: DeviceConfig) -> list[Any]
     outputs = []
     for index, view in enumerate(job.views.values()):
         images = _apply_steps(decoded, view.steps, _nodes_at(index, nodes), to_uint8=False)
-        # On a GPU, cpu() is the graph's only copy into pinned host memory.
-        outputs.append(_apply_output_format(images, view.output_format).cpu())
+        images = _apply_output_format(images, view.output_format)
+        outputs.append(images if config.keeps_output_on_gpu else images.cpu())
     return outputs
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from nvidia.dali import Pipeline, backend, fn
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from feedline_loader.engines.base import EngineFailure
+from feedline_loader.engines.base import GPU_ADVICE, EngineFailure
 from feedline_loader.engines.cuda_driver import raise_if_gpu_lost
 from feedline_loader.planning.steps import Array, Output
 from feedline_protocol.errors import ServerError
@@ -40,7 +40,16 @@ _pools: "weakref.WeakSet[PipelinePool]" = weakref.WeakSet()
 _pools_lock = threading.Lock()
 # DALI raises the same exception type for a resource failure as for a bad image, so only the message
 # tells them apart.
-_RESOURCE_ERROR = re.compile(r".*(bad_alloc|Can't allocate|CUDA (allocation|\w+ API error)).*")
+_OUT_OF_MEMORY = re.compile(
+    r".*(bad_alloc|Can't allocate|CUDA allocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|cudaErrorMemoryAllocation|nvImageCodec failure: '#5').*"
+)
+_CUDA_ERROR = re.compile(r"CUDA \w+ API error.*")
+DALI_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
+
+
+class OutOfMemory(ServerError):
+    """DALI could not allocate memory on the host or on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,13 @@ class DeviceConfig:
     """Cut the rectangle out of a JPEG's compressed bytes before decoding it."""
     registers_slots: bool = True
     """Page-lock shared-memory slots, so that the GPU copies straight into them."""
+    size_hint: tuple[int, int] = (0, 0)
+    """The height and width that the hardware decoder allocates for in advance."""
+
+    @property
+    def keeps_output_on_gpu(self) -> bool:
+        """Otherwise DALI copies the output to the host, and the engine copies it once more."""
+        return self.gpu is not None and self.registers_slots
 
 
 def define_pipeline(define: DefineGraph, inputs: Inputs, config: DeviceConfig) -> Pipeline:
@@ -79,6 +95,41 @@ def define_pipeline(define: DefineGraph, inputs: Inputs, config: DeviceConfig) -
     return pipeline
 
 
+def build_pipeline(define: DefineGraph, inputs: Inputs, config: DeviceConfig) -> Pipeline:
+    with _build_lock:
+        pipeline = define_pipeline(define, inputs, config)
+        try:
+            pipeline.build()
+        except DALI_ERRORS as error:
+            # The traceback must not keep the pipeline's threads and buffers alive.
+            del pipeline
+            error.__traceback__ = None
+            raise_if_resource_error(error)
+            if config.gpu is None:
+                raise
+            raise ServerError(f"DALI cannot build its pipeline: {error}. {GPU_ADVICE}") from None
+        return pipeline
+
+
+def run_pipeline(pipeline: Pipeline, inputs: Inputs) -> Sequence[Any]:
+    """Returns once the outputs are complete, even if they are on a GPU."""
+    return list(pipeline.run(**{name: _as_batch(data) for name, data in inputs.items()}))
+
+
+def raise_if_resource_error(error: Exception) -> None:
+    """Raise a ServerError if DALI's error is about memory or CUDA, and so not about an image."""
+    message = str(error)
+    raise_if_gpu_lost(message)
+    if (found := _OUT_OF_MEMORY.search(message)) or isinstance(error, MemoryError):
+        raise OutOfMemory(
+            f"DALI ran out of memory: {found[0].strip() if found else message}. Lower batch_size "
+            "or --decode-memory, or give the server more memory. If it shares a GPU with a "
+            "trainer, leave more of that GPU's memory free, or start it with --device cpu."
+        ) from None
+    if found := _CUDA_ERROR.search(message):
+        raise ServerError(f"DALI failed with {found[0].rstrip(':')}. {GPU_ADVICE}") from None
+
+
 class PipelinePool:
     """Keeps built pipelines for reuse. Each concurrent call gets its own pipeline."""
 
@@ -93,28 +144,36 @@ class PipelinePool:
 
         Calls with the same `key` share pipelines, so they must define the same graph.
         """
+        return [_as_arrays(batch) for batch in self.run_on_device(define, inputs, key)]
+
+    def run_on_device(self, define: DefineGraph, inputs: Inputs, key: Hashable) -> Sequence[Any]:
+        """Like `run`, but returns DALI's own batches, which may be on a GPU."""
+        try:
+            return self._run_once(define, inputs, key)
+        except OutOfMemory:
+            # Another recipe's pipelines may hold the memory, as when validation follows training.
+            if self.config.gpu is None or not drop_idle_pipelines(0):
+                raise
+        return self._run_once(define, inputs, key)
+
+    def _run_once(self, define: DefineGraph, inputs: Inputs, key: Hashable) -> Sequence[Any]:
         idle = self._idle.setdefault(key, deque())
         pipeline = self._reuse_or_build(idle, define, inputs)
         try:
-            outputs = pipeline.run(**{name: _as_batch(data) for name, data in inputs.items()})
-        except (RuntimeError, ValueError, IndexError) as error:
-            # A failed pipeline stays broken, so it is not reused. The traceback must not keep its
-            # threads and buffers alive until the next garbage collection.
+            outputs = run_pipeline(pipeline, inputs)
+        except DALI_ERRORS as error:
+            # DALI calls a failed pipeline invalid, so it is not reused. The traceback must not keep
+            # its threads and buffers alive until the next garbage collection.
             del pipeline
             error.__traceback__ = None
-            raise_if_gpu_lost(str(error))
-            if resource_error := _RESOURCE_ERROR.search(str(error)):
-                raise ServerError(
-                    f"DALI ran out of memory or lost its GPU: {resource_error[0].strip()}. Lower "
-                    "batch_size, give the server more memory, or start it with --device cpu."
-                ) from None
+            raise_if_resource_error(error)
             failed = re.search(r"Failed to decode sample #(\d+)", str(error))
             failed_file = (
                 np.frombuffer(inputs["files"][int(failed[1])], np.uint8) if failed else None
             )
             raise EngineFailure(str(error), failed_file) from None
         idle.append((pipeline, time.monotonic()))
-        return [_as_arrays(output) for output in outputs]
+        return outputs
 
     def drop_unused_since(self, cutoff: float) -> int:
         dropped = 0
@@ -133,10 +192,7 @@ class PipelinePool:
                 pipeline, _ = idle.pop()
                 if pipeline.max_batch_size >= _batch_size(inputs):
                     return pipeline
-        with _build_lock:
-            pipeline = define_pipeline(define, inputs, self.config)
-            pipeline.build()
-            return pipeline
+        return build_pipeline(define, inputs, self.config)
 
 
 def drop_idle_pipelines(idle_seconds: float = _MAX_IDLE_SECONDS) -> bool:

@@ -12,7 +12,9 @@ from feedline_server.cli.bench.results import Result, Setting, summarize
 from feedline_server.cli.bench.rounds import LoaderProcess, RoundLength, RoundRunner, TimedLoader
 from feedline_server.cli.bench.workload import Workload, workload_for
 
-_HW_DECODER_LOADS = (0.0, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)
+# The hardware decoder's share is searched in percent: coarsely, then around the best so far.
+_COARSE_LOADS = range(0, 101, 20)
+_FINE_LOAD_OFFSETS = range(-12, 13, 4)
 # A rate above this fraction of the fastest counts as a tie, since short runs are noisy. A tie goes
 # to the setting with the fewest threads, because the trainer needs cores too.
 _TIE_FRACTION = 0.97
@@ -72,10 +74,14 @@ def tune(
     best = next(result for result in results if _median_rate(result) >= _TIE_FRACTION * fastest)
     flags = f"--threads {best.threads}"
     if "gpu" in best.engine:
-        start = replace(start, threads=best.threads)
-        by_load = run([replace(start, hw_decoder_load=load) for load in _HW_DECODER_LOADS])
-        flags += f" --hw-decoder-load {max(by_load, key=_median_rate).hw_decoder_load}"
-        results += by_load
+        start, percents = replace(start, threads=best.threads), list(_COARSE_LOADS)
+        for _ in ("coarse", "fine"):
+            by_load = run([replace(start, hw_decoder_load=percent / 100) for percent in percents])
+            results += by_load
+            load = max(by_load, key=_median_rate).hw_decoder_load or 0.0
+            nearby = (round(load * 100) + offset for offset in _FINE_LOAD_OFFSETS)
+            percents = [percent for percent in nearby if 0 <= percent <= 100]
+        flags += f" --hw-decoder-load {load}"
     return results, flags
 
 

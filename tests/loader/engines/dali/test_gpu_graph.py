@@ -1,5 +1,7 @@
 """The GPU pipeline, operator by operator. Tracing it needs no GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from nvidia.dali import backend
@@ -7,6 +9,7 @@ from nvidia.dali import backend
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline import presets
 from feedline_loader.engines.dali.graph import define_graph, graph_inputs
+from feedline_loader.engines.dali.packing import pack_inputs, unpack_nodes
 from feedline_loader.engines.dali.pipelines import DeviceConfig, define_pipeline
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import FieldPlan
@@ -21,8 +24,11 @@ def trace(recipe, config=GPU):
     sizes = np.array([[300, 400], [500, 375]])
     view = program.plan(sizes, draws).view()
     job = ImageJob([b"a", b"b"], program.decode_op, {"image": view}, sizes)
+    inputs = graph_inputs(job)
     pipeline = define_pipeline(
-        lambda nodes: define_graph(job, nodes, config), graph_inputs(job), config
+        lambda nodes: define_graph(job, unpack_nodes(nodes, inputs), config),
+        pack_inputs(inputs),
+        config,
     )
     pipeline._build_graph()
     operators = [op for op in pipeline._ops if "ExternalSource" not in op._op.schema.Name()]
@@ -34,15 +40,22 @@ def names_and_devices(operators):
 
 
 @pytest.mark.parametrize("preset", [presets.imagenet_train, presets.imagenet_eval])
-def test_all_pixel_work_runs_on_the_gpu_with_one_copy_out(preset):
+def test_all_pixel_work_runs_on_the_gpu_and_stays_there(preset):
     pipeline, operators = trace(preset("x", batch_size=2))
     assert names_and_devices(operators) == [
         ("decoders__ImageSlice", "mixed"),
         ("Resize", "gpu"),
         ("CropMirrorNormalize", "gpu"),
     ]
-    assert [output.device for output in pipeline._graph_outputs] == ["cpu"]
+    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
     assert (pipeline.device_id, pipeline.exec_dynamic) == (0, True)
+
+
+def test_without_the_optimizations_whole_images_are_decoded_and_dali_copies_them_out():
+    config = replace(GPU, decodes_crops=False, registers_slots=False)
+    pipeline, operators = trace(presets.imagenet_train("x", batch_size=2), config)
+    assert names_and_devices(operators)[:2] == [("decoders__Image", "mixed"), ("Slice", "gpu")]
+    assert [output.device for output in pipeline._graph_outputs] == ["cpu"]
 
 
 def test_the_operators_get_the_recipes_arguments():

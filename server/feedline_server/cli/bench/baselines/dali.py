@@ -29,9 +29,8 @@ class Baseline(TimedLoader):
         )
         with self._pipeline:
             encoded, labels = _read(workload)
-            images = self.transform(encoded, workload)
-            # Copying to the host inside the graph lets the copy overlap with the next batch.
-            self._pipeline.set_outputs(images if workload.gpu is None else images.cpu(), labels)
+            # On a GPU the images stay there, as they do when a trainer uses DALI itself.
+            self._pipeline.set_outputs(self.transform(encoded, workload), labels)
         self._pipeline.build()
 
     def transform(self, encoded: Any, workload: Workload) -> Any:
