@@ -7,7 +7,7 @@ import typer
 
 from feedline_server.cli.bench.command import bench
 from feedline_server.cli.check.command import check
-from feedline_server.cli.doctor import doctor
+from feedline_server.cli.doctor.command import doctor
 from feedline_server.cli.keygen import keygen
 from feedline_server.cli.pack.command import pack
 from feedline_server.cli.peek.command import peek

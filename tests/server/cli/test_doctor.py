@@ -1,8 +1,18 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
+
+from feedline_loader.engines.check.jpegs import make_jpeg
+from feedline_loader.engines.check.pixels import Difference
+from feedline_loader.engines.check.trial import TrialResult
+from feedline_loader.images.prepare import prepare
+from feedline_loader.images.splicing import scan
+from feedline_server.cli.doctor import acceptance, command, installation, serving
+from feedline_server.cli.doctor.finding import Finding
+from feedline_server.cli.doctor.speed import judge_speed
 
 # An entry of None is Python's own way to make a package absent.
 WITHOUT = """
@@ -54,3 +64,61 @@ def test_it_checks_the_cache_folder_that_a_server_would_use(tmp_path, monkeypatc
         monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(folder))
         cache = by_topic(json.loads(run_without("nvidia", "doctor", "--json").stdout))["Cache"]
         assert (cache["status"], str(folder) in cache["detail"]) == (status, True)
+
+
+def test_the_acceptance_run_fails_without_a_card(feedline, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    report = feedline("doctor", "--gpu", "--json", status=1)
+    assert not report["ok"]
+    assert "--device gpu:0 cannot be used" in by_topic(report)["Engine"]["detail"]
+    assert "tests one GPU" in feedline("doctor", "--gpu", "--device", "cpu", status=2)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "verdict"), [("note", 0, "The GPU passed."), ("problem", 1, "did not pass")]
+)
+def test_the_acceptance_runs_findings_decide_the_exit_code(
+    feedline, monkeypatch, status, code, verdict
+):
+    def fake_run(gpu, show_progress):
+        return [Finding("Speed", status, f"measured on GPU {gpu}")]
+
+    monkeypatch.setattr(command, "check_installation", lambda device: [])
+    monkeypatch.setattr(acceptance, "run_acceptance", fake_run)
+    output = feedline("doctor", "--gpu", "--device", "gpu:3", status=code)
+    assert "measured on GPU 3" in output
+    assert verdict in output
+
+
+@pytest.mark.parametrize(
+    ("form", "decoders", "levels", "status"),
+    [
+        ("4:2:0", {"nvjpeg_hw_decoder": 40, "nvjpeg_cuda_decoder": 24}, 1, "ok"),
+        ("4:2:0", {"nvjpeg_hw_decoder": 63, "libjpeg_turbo_decoder": 1}, 0, "problem"),
+        ("4:2:0", {}, 0, "problem"),
+        ("4:2:0", {"nvjpeg_cuda_decoder": 64}, 3, "problem"),
+        ("CMYK", {"opencv_pnm_decoder": 64}, 0, "ok"),
+    ],
+)
+def test_a_jpeg_must_be_decoded_on_the_gpu_and_correctly(form, decoders, levels, status):
+    result = TrialResult(Difference(levels, levels), Counter(decoders))
+    assert acceptance.judge_form(form, result, on_gpu=True).status == status
+
+
+@pytest.mark.parametrize(("rate", "status"), [(49, "problem"), (50, "note"), (95, "ok")])
+def test_speed_has_a_floor_and_a_target(rate, status):
+    assert judge_speed(rate, 100, "").status == status
+
+
+def test_the_damaged_progressive_image_gets_as_far_as_the_decoder():
+    files = [serving._with_invalid_table(make_jpeg("progressive", 0))]
+    assert not prepare(files, channels=3, exif=True, max_pixels=10**6).errors
+    assert not scan(files).errors()
+
+
+@pytest.mark.parametrize(("library", "status"), [("libc.so.6", "ok"), ("libabsent.so.1", "note")])
+def test_with_a_driver_it_checks_that_the_video_library_loads(monkeypatch, library, status):
+    monkeypatch.setattr(installation, "_VIDEO_LIBRARY", library)
+    (finding,) = (f for f in installation._check_gpu((13, 0)) if f.topic == "Video library")
+    assert finding.status == status
+    assert status == "ok" or "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video" in finding.fix

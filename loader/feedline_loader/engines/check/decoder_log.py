@@ -10,21 +10,22 @@ from collections import Counter
 VERBOSE = {"DALI_NVIMGCODEC_LOG_LEVEL": "4"}
 """The environment variable that makes a process print the log."""
 
-_HARDWARE_DECODER = "nvjpeg_hw_decoder"
+HARDWARE_DECODER = "nvjpeg_hw_decoder"
 
 
-def count_decoders(log: str) -> Counter[str]:
-    """How many images each decoder produced. Batches must have been decoded one after another."""
-    counts = Counter[str]()
-    _, *batches = re.split(r"\] decode num_samples=(\d+)", log)
-    for size, lines in zip(batches[::2], batches[1::2], strict=True):
-        # An image that a decoder fails on is logged again, by the next decoder.
-        attempts = re.findall(r"(\w+_decoder) (?:decode|process) #(\d+)", lines)
-        by_row = {row: decoder for decoder, row in attempts}
-        counts.update(by_row.values())
-        # The hardware decoder takes its images all at once, and logs none of them.
-        counts[_HARDWARE_DECODER] += int(size) - len(by_row)
-    return +counts
+def count_decoders(log: str, separator: str) -> list[Counter[str]]:
+    """How many images each decoder was given, for the part of the log after each separator."""
+    has_hardware = f"create {HARDWARE_DECODER}" in log
+    counts = []
+    for part in log.split(separator)[1:]:
+        # The lines of several threads run into each other, so the images' numbers are unreliable.
+        decoders = Counter(re.findall(r": (\w+_decoder) (?:decode|process) #", part))
+        if has_hardware:
+            # The hardware decoder takes its images all at once, and logs none of them.
+            images = sum(map(int, re.findall(r"(?<!:)decode num_samples=(\d+)", part)))
+            decoders[HARDWARE_DECODER] = images - decoders.total()
+        counts.append(+decoders)
+    return counts
 
 
 def share_on_cpu(decoders: Counter[str]) -> float:

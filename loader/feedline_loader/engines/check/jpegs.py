@@ -1,6 +1,7 @@
 """Small JPEGs of each form, made by code."""
 
 import io
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ def make_jpeg(form: str, seed: int) -> bytes:
     return file.getvalue()
 
 
+@cache
 def _picture(seed: int) -> Image.Image:
     """Fine detail in brightness, over smooth colours.
 

@@ -21,6 +21,7 @@ from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_loader.images.prepare import prepare
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Array, ImageJob, OutputFormat
+from feedline_protocol.errors import ServerError
 from feedline_protocol.ops import Decode
 
 TIME_LIMIT_SECONDS = 60
@@ -36,7 +37,7 @@ _BATCH_MARK = "Feedline: next batch"
 class TrialResult:
     difference: Difference
     decoders: Counter[str]
-    """How many images each decoder produced."""
+    """How many images each decoder was given."""
 
 
 def run_trial(config: DeviceConfig, batches: Sequence[Sequence[str]]) -> list[TrialResult]:
@@ -44,10 +45,8 @@ def run_trial(config: DeviceConfig, batches: Sequence[Sequence[str]]) -> list[Tr
     differences, log = call_in_child(
         f"{__name__}:_compare_batches", [config, batches], TIME_LIMIT_SECONDS, decoder_log.VERBOSE
     )
-    return [
-        TrialResult(msgspec.convert(difference, Difference), decoder_log.count_decoders(lines))
-        for difference, lines in zip(differences, log.split(_BATCH_MARK)[1:], strict=True)
-    ]
+    decoders = decoder_log.count_decoders(log, _BATCH_MARK)
+    return list(map(TrialResult, msgspec.convert(differences, list[Difference]), decoders))
 
 
 def _compare_batches(config: DeviceConfig, batches: list[list[str]]) -> list[Difference]:
@@ -55,10 +54,13 @@ def _compare_batches(config: DeviceConfig, batches: list[list[str]]) -> list[Dif
     # Shared memory, like a slot, and large enough for either output.
     slot = np.frombuffer(mmap.mmap(-1, _BATCH_SIZE * _CROP**2 * 3 * 4), np.uint8)
     runners = engine.new_runner(), engine.new_runner()
-    differences = []
+    differences, known_warnings = [], len(engine.warnings)
     for forms in batches:
         print(_BATCH_MARK, flush=True)
         differences.append(_compare_batch(forms, *runners, slot))
+    # An engine that had to fall back on its own has not proved these settings.
+    if fallbacks := engine.warnings[known_warnings:]:
+        raise ServerError(fallbacks[0])
     return differences
 
 
@@ -74,7 +76,9 @@ def _compare_batch(forms: list[str], crop: Runner, train: Runner, slot: Array) -
     def run_into_slot(runner: Runner) -> Array:
         view = plan.view()
         slot.fill(0)
-        output = view.allocate(lambda shape, dtype: np.ndarray(shape, dtype, slot))
+        output = view.allocate(
+            lambda shape, dtype: slot[: view.nbytes()].view(dtype).reshape(shape)
+        )
         runner(ImageJob(encoded.blobs, Decode(), {"": view}, encoded.sizes), {"": output})
         return np.array(output)
 

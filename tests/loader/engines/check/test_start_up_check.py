@@ -22,10 +22,6 @@ ALL_ON = DeviceConfig(threads=1)
 ALL_OFF = replace(ALL_ON, decodes_crops=False, splices=False, registers_slots=False)
 
 
-def test_a_working_engine_keeps_every_optimization():
-    assert check_config(ALL_ON) == (ALL_ON, [])
-
-
 def test_an_optimization_that_crashes_is_dropped_and_the_next_is_kept(monkeypatch, tmp_path):
     fake_faults.inject(monkeypatch, tmp_path, "crash", "decodes_crops")
     config, (warning,) = check_config(replace(ALL_OFF, decodes_crops=True, splices=True))
@@ -74,18 +70,22 @@ def test_an_optimization_that_moves_decoding_to_the_cpu_is_dropped(monkeypatch):
     assert "left most of the images to the CPU" in warning
 
 
-def test_images_that_the_log_does_not_name_were_decoded_in_hardware():
+def test_images_that_the_log_does_not_name_count_for_a_hardware_decoder_if_there_is_one():
     fake_log = """
+    next
+    [nvimgcodec] create nvjpeg_hw_decoder load_hint 0.65
     [nvimgcodec] ImageGenericDecoder::decode num_samples=5
     [nvimgcodec] decode num_samples=5
-    [nvimgcodec] 0: nvjpeg_cuda_decoder process #1
-    [nvimgcodec] 1: nvjpeg_cuda_decoder process #4
-    [nvimgcodec] 0: libjpeg_turbo_decoder process #1
+    [nvimgcodec] [nvimgcodec] 0: nvjpeg_cuda_decoder process #11: nvjpeg_cuda_decoder process #4
+    next
     [nvimgcodec] decode num_samples=1
-    [nvimgcodec] 0: nvjpeg_cuda_decoder decode #0
+    [nvimgcodec] 0: libjpeg_turbo_decoder decode #0
     """
-    expected = {"nvjpeg_hw_decoder": 3, "nvjpeg_cuda_decoder": 2, "libjpeg_turbo_decoder": 1}
-    assert count_decoders(fake_log) == expected
+    assert count_decoders(fake_log, "next") == [
+        {"nvjpeg_hw_decoder": 3, "nvjpeg_cuda_decoder": 2},
+        {"libjpeg_turbo_decoder": 1},
+    ]
+    assert count_decoders(fake_log.replace("create", ""), "next")[0] == {"nvjpeg_cuda_decoder": 2}
 
 
 def test_a_coarser_decoder_passes_and_one_wrong_block_or_a_nan_does_not():

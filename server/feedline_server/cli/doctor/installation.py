@@ -1,9 +1,8 @@
-"""`feedline doctor`. It reports missing packages, so it must work with only the `cli` extra."""
+"""Checks of the installation: packages, the driver, the engine, shared memory and the cache."""
 
 import ctypes
 import errno
 import importlib.util
-import json
 import os
 import platform
 import shutil
@@ -13,17 +12,17 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Annotated, Literal
 
-import msgspec
-import typer
 import zmq
 
 import feedline_loader
+from feedline_loader.child_process import ChildFailed, call_in_child
 from feedline_loader.cores import available_cores
-from feedline_protocol.errors import FeedlineError
+from feedline_loader.engines import cuda_driver
+from feedline_protocol.errors import FeedlineError, ServerError
 from feedline_server.cli.common import terminal
 from feedline_server.cli.config import read_settings
+from feedline_server.cli.doctor.finding import Finding, has_problem
 from feedline_server.options import default_cache_dir
 from feedline_server.shared_memory.memfd import probe_memfd
 
@@ -33,6 +32,12 @@ _LIBRARIES = {
     "protobuf": "google.protobuf", "xxhash": "xxhash",
 }  # fmt: skip
 _DALI_WHEELS = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
+_DECODER_WHEELS = (
+    "nvidia-nvimgcodec-cu13",
+    "nvidia-nvimgcodec-cu12",
+    "nvidia-nvjpeg",
+    "nvidia-nvjpeg-cu12",
+)
 _FRAMEWORKS = (
     "torch",
     "tensorflow",
@@ -42,51 +47,11 @@ _FRAMEWORKS = (
     "paddlepaddle-gpu",
 )
 _EXTENSIONS = ("engines.cpu._kernel", "images._headers", "images._splice", "storage._read")
-_TIMEOUT_SECONDS = 120
-
-# Runs in a child process, since a driver that is incompatible with DALI can crash or hang it.
-_START_ENGINE_SCRIPT = """
-import json, sys
-from feedline_protocol.errors import FeedlineError
-from feedline_loader.engines.select import choose_engine
-try:
-    engine, reason = choose_engine(sys.argv[1], "auto", 1)
-except FeedlineError as error:
-    sys.exit(str(error))
-print(json.dumps([engine.name, reason]))
-"""
+_ENGINE_SECONDS = 300
+_VIDEO_LIBRARY = "libnvcuvid.so.1"
 
 
-class Finding(msgspec.Struct):
-    topic: str
-    status: Literal["ok", "note", "problem"]
-    detail: str
-    fix: str | None = msgspec.field(default=None, name="cure")
-
-
-def doctor(
-    device: Annotated[str, typer.Option(help="The device: auto, cpu, gpu or gpu:N.")] = "auto",
-    as_json: terminal.AsJson = False,
-) -> None:
-    """Show which engine a server would use here, what is missing, and how to fix it."""
-    with terminal.progress_bar() as show_progress:
-        show_progress("Starting the engine", 0, None)
-        findings = _run_checks(device)
-    can_serve = all(finding.status != "problem" for finding in findings)
-    if as_json:
-        terminal.print_json({"ok": can_serve, "findings": findings})
-    else:
-        terminal.print_table(["", "", ""], ([f.status, f.topic, f.detail] for f in findings))
-        terminal.print_line()
-        for fix in dict.fromkeys(finding.fix for finding in findings if finding.fix):
-            terminal.print_line(f"To fix: {fix}")
-        verdict = "A server can run here." if can_serve else "A server cannot run here yet."
-        terminal.print_line(verdict)
-    if not can_serve:
-        raise typer.Exit(terminal.EXIT_PROBLEMS_FOUND)
-
-
-def _run_checks(device: str) -> list[Finding]:
+def check_installation(device: str) -> list[Finding]:
     findings = [
         Finding("Feedline", "ok", _version("feedline") or "not installed; run from its source"),
         Finding("Python", "ok", f"{platform.python_version()} on {platform.platform()}"),
@@ -99,10 +64,10 @@ def _run_checks(device: str) -> list[Finding]:
     extra = "server-cuda12" if cuda and cuda < (13, 0) else "server"
     install_fix = f'In a clone of Feedline, run: pip install ".[{extra}]"'
     findings += [*_check_packages(install_fix), _check_extensions(), *_check_gpu(cuda)]
-    if any(finding.status == "problem" for finding in findings):
+    if has_problem(findings):
         findings.append(Finding("Engine", "problem", "not tested, since packages are missing"))
     else:
-        findings.append(_check_engine(device, has_gpu=cuda is not None, install_fix=install_fix))
+        findings += _check_engine(device, has_gpu=cuda is not None, install_fix=install_fix)
     findings.append(Finding("Cores", "ok", f"{available_cores()} usable of {os.cpu_count()}"))
     return [*findings, _check_shared_memory(), *_check_cache()]
 
@@ -136,7 +101,8 @@ def _check_packages(install_fix: str) -> Iterator[Finding]:
         fix = f"Run: pip uninstall {' '.join(_DALI_WHEELS)}. {install_fix}"
         yield Finding("DALI", "note", "two builds overwrite each other's files", fix)
     else:
-        yield Finding("DALI", "ok", _versions(_DALI_WHEELS) or "installed, from an unknown wheel")
+        versions = _versions(_DALI_WHEELS + _DECODER_WHEELS)
+        yield Finding("DALI", "ok", versions or "installed, from an unknown wheel")
 
 
 def _check_extensions() -> Finding:
@@ -156,12 +122,10 @@ def _check_extensions() -> Finding:
 
 
 def _driver_cuda_version() -> tuple[int, int] | None:
-    version = ctypes.c_int()
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
+        return cuda_driver.driver_version()
+    except ServerError:
         return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
 
 
 def _check_gpu(cuda: tuple[int, int] | None) -> Iterator[Finding]:
@@ -171,6 +135,7 @@ def _check_gpu(cuda: tuple[int, int] | None) -> Iterator[Finding]:
         yield Finding("GPU", "note", "none")
         return
     yield Finding("Driver", "ok", f"supports CUDA {cuda[0]}.{cuda[1]}")
+    yield _check_video_library()
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     try:
         result = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
@@ -183,23 +148,38 @@ def _check_gpu(cuda: tuple[int, int] | None) -> Iterator[Finding]:
         yield Finding("Visible GPUs", "ok", f"CUDA_VISIBLE_DEVICES={visible}")
 
 
-def _check_engine(device: str, has_gpu: bool, install_fix: str) -> Finding:
-    # Give the child our sys.path. With the default path, files in the working folder
-    # would shadow the modules that the child imports.
-    program = f"import sys; sys.path[:] = {sys.path!r}\n{_START_ENGINE_SCRIPT}"
-    command = [sys.executable, "-c", program, device]
+def _check_video_library() -> Finding:
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        detail = f"it did not start within {_TIMEOUT_SECONDS} seconds"
-        return Finding("Engine", "problem", detail, "Check the driver, or use --device cpu.")
-    if child.returncode:
-        error = (child.stderr.splitlines() or [f"it ended with status {child.returncode}"])[-1]
-        fix = install_fix if "Traceback" in child.stderr else None
-        return Finding("Engine", "problem", error, fix)
-    name, reason = json.loads(child.stdout.splitlines()[-1])
+        ctypes.CDLL(_VIDEO_LIBRARY)
+    except OSError as error:
+        fix = (
+            "Give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility,video. On a host, install "
+            "the driver's video decoding library."
+        )
+        return Finding("Video library", "note", f"no hardware JPEG decoder, since {error}", fix)
+    return Finding("Video library", "ok", f"{_VIDEO_LIBRARY}, for the hardware JPEG decoder, loads")
+
+
+def _check_engine(device: str, has_gpu: bool, install_fix: str) -> list[Finding]:
+    # A driver that is incompatible with DALI can crash or hang a process.
+    try:
+        started, _ = call_in_child(f"{__name__}:_start_engine", [device], _ENGINE_SECONDS)
+    except ChildFailed as failure:
+        is_broken_package = str(failure).startswith(("ImportError", "ModuleNotFoundError"))
+        return [
+            Finding("Engine", "problem", str(failure), install_fix if is_broken_package else None)
+        ]
+    name, reason, warnings = started
     wastes_gpu = has_gpu and device != "cpu" and "gpu" not in name
-    return Finding("Engine", "note" if wastes_gpu else "ok", f"{name}, since {reason}")
+    engine = Finding("Engine", "note" if wastes_gpu else "ok", f"{name}, since {reason}")
+    return [engine, *(Finding("Fallback", "note", warning) for warning in warnings)]
+
+
+def _start_engine(device: str) -> tuple[str, str, tuple[str, ...]]:
+    from feedline_loader.engines.select import choose_engine
+
+    engine, reason = choose_engine(device, "auto", 1)
+    return engine.name, reason, engine.warnings
 
 
 def _check_shared_memory() -> Finding:

@@ -1,0 +1,1 @@
+"""`feedline doctor`. It reports missing packages, so it must work with only the `cli` extra."""
