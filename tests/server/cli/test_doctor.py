@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from feedline import presets
 from feedline_loader.engines.check.jpegs import make_jpeg
 from feedline_loader.engines.check.pixels import Difference
 from feedline_loader.engines.check.trial import TrialResult
@@ -13,6 +15,7 @@ from feedline_loader.images.splicing import scan
 from feedline_server.cli.doctor import acceptance, command, installation, serving
 from feedline_server.cli.doctor.finding import Finding
 from feedline_server.cli.doctor.speed import judge_speed
+from support.fake_gpu import install_fake_gpu
 
 # An entry of None is Python's own way to make a package absent.
 WITHOUT = """
@@ -108,6 +111,23 @@ def test_a_jpeg_must_be_decoded_on_the_gpu_and_correctly(form, decoders, levels,
 @pytest.mark.parametrize(("rate", "status"), [(49, "problem"), (50, "note"), (95, "ok")])
 def test_speed_has_a_floor_and_a_target(rate, status):
     assert judge_speed(rate, 100, "").status == status
+
+
+def test_memory_is_a_problem_if_it_is_large_or_keeps_growing(photos, server, monkeypatch):
+    install_fake_gpu(monkeypatch)
+    steady = serving._gpu_memory_meter(0)
+    growing = itertools.count(0, 32 << 20).__next__
+    recipe = presets.imagenet_eval(photos, batch_size=24, size=8, resize=8)
+    findings = [
+        serving._check_memory(recipe, server, m) for m in (steady, growing, lambda: 5 << 30)
+    ]
+    assert [finding.status for finding in findings] == ["ok", "problem", "problem"]
+    assert findings[0].detail.startswith("1 GiB on the device")
+
+
+def test_a_check_that_fails_in_its_subprocess_is_a_problem():
+    (finding,) = acceptance._check_in_child("Speed", judge_speed, [1, 0, ""])
+    assert (finding.status, finding.detail.split(":")[0]) == ("problem", "ZeroDivisionError")
 
 
 def test_the_damaged_progressive_image_gets_as_far_as_the_decoder():

@@ -18,6 +18,7 @@ from feedline_loader.engines.check.decoder_log import HARDWARE_DECODER, share_on
 from feedline_loader.engines.check.fallbacks import check_config
 from feedline_loader.engines.check.jpegs import FORMS
 from feedline_loader.engines.check.trial import TrialResult, run_trial
+from feedline_loader.engines.dali.nvjpeg import nvjpeg_decodes_crops, nvjpeg_version
 from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_protocol.errors import ServerError
 from feedline_server.cli.bench.synthetic import write_photos
@@ -52,7 +53,7 @@ def run_acceptance(
         return [Finding("Start-up check", "problem", str(error))]
     findings = [Finding("Start-up check", "problem", warning) for warning in fallbacks]
     findings = findings or [Finding("Start-up check", "ok", "passed with no fallback")]
-    findings += _check_forms(config)
+    findings += [_check_nvjpeg(), *_check_forms(config)]
     with tempfile.TemporaryDirectory(prefix="feedline-doctor-") as folder:
         photos = f"{folder}/photos"
         write_photos(Path(photos), 2 * effort.batch_size)
@@ -63,6 +64,16 @@ def run_acceptance(
         timing = [effort.rounds, effort.seconds_per_round]
         findings += _check_in_child("Speed", check_speed, [*common, *timing])
     return findings
+
+
+def _check_nvjpeg() -> Finding:
+    """The copy that gets loaded, which may not be the one that pip installed."""
+    version = ".".join(map(str, nvjpeg_version() or ["unknown"]))
+    if nvjpeg_decodes_crops():
+        return Finding("nvJPEG", "ok", f"version {version}, which decodes crops")
+    return Finding(
+        "nvJPEG", "note", f"version {version}; crop-only decoding is off, and needs 13.2"
+    )
 
 
 def _check_forms(config: DeviceConfig) -> Iterator[Finding]:

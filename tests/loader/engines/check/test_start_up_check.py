@@ -12,11 +12,13 @@ import simplejpeg
 from feedline_loader.engines.check import fallbacks, trial
 from feedline_loader.engines.check.decoder_log import count_decoders
 from feedline_loader.engines.check.fallbacks import check_config
-from feedline_loader.engines.check.jpegs import make_jpeg
+from feedline_loader.engines.check.jpegs import FORMS, make_jpeg
 from feedline_loader.engines.check.pixels import Difference
 from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_loader.images.splicing import scan, splice
+from feedline_protocol.errors import ServerError
 from support import fake_faults
+from support.fake_gpu import OUT_OF_MEMORY, install_fake_gpu
 
 ALL_ON = DeviceConfig(threads=1)
 ALL_OFF = replace(ALL_ON, decodes_crops=False, splices=False, registers_slots=False)
@@ -56,6 +58,19 @@ def test_an_optimization_that_hangs_is_dropped_and_its_process_ends(monkeypatch,
     assert config == ALL_OFF
     assert "did not finish within 1.5 seconds" in warning
     assert set(psutil.Process().children()) <= children
+
+
+def test_a_trial_on_a_fake_gpu_goes_through_a_registered_slot(monkeypatch):
+    driver = install_fake_gpu(monkeypatch)
+    (difference,) = trial._compare_batches(replace(ALL_ON, gpu=0), [list(FORMS)])
+    assert difference.is_small
+    assert [is_registered for _, _, is_registered in driver.copies] == [True, True]
+
+
+def test_a_trial_fails_if_the_driver_refuses_to_register_the_slot(monkeypatch):
+    install_fake_gpu(monkeypatch).failures["cuMemHostRegister_v2"] = OUT_OF_MEMORY
+    with pytest.raises(ServerError, match="cuMemHostRegister_v2 failed"):
+        trial._compare_batches(replace(ALL_ON, gpu=0), [["grey"]])
 
 
 def test_an_optimization_that_moves_decoding_to_the_cpu_is_dropped(monkeypatch):
