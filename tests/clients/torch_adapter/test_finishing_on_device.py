@@ -3,11 +3,13 @@
 With `device="cpu", compact=True` the loader runs the code that it runs on a GPU.
 """
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
-from feedline import Field, LimitError, Recipe, ops, sources
+from feedline import FeedlineWarning, Field, LimitError, Recipe, ops, sources
 from feedline._batch.collate import CompactImages
 from feedline._transport.session import ServerSession
 from feedline.torch import Loader
@@ -59,6 +61,17 @@ def assert_same_on_device(recipe, server, **options):
 )
 def test_values_and_labels_equal_the_servers(photos, any_server, steps):
     assert_same_on_device(recipe_of(photos, *steps), any_server, repeat=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_gpu_gives_the_servers_values_from_pinned_slots(photos, any_server, dtype):
+    recipe = recipe_of(photos, CROP, NORMALIZE, ops.Cast(dtype), NOISE, ops.RandomErasing(), MIX)
+    with Loader(recipe, any_server, repeat=10) as loader:
+        expected = list(map(contents, loader))
+    with Loader(recipe, any_server, repeat=10, device="cuda") as loader, warnings.catch_warnings():
+        warnings.simplefilter("error", FeedlineWarning)  # A failure to pin is a warning.
+        assert [contents(batch.to("cpu")) for batch in loader] == expected
 
 
 def test_only_uint8_pixels_and_labels_travel(photos, server):

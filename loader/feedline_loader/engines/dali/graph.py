@@ -97,7 +97,7 @@ def define_graph(job: ImageJob, nodes: Nodes, config: DeviceConfig) -> list[Any]
     outputs = []
     for index, view in enumerate(job.views.values()):
         images = _apply_steps(decoded, view.steps, _nodes_at(index, nodes), to_uint8=False)
-        images = _apply_output_format(images, view.output_format)
+        images = _apply_output_format(images, view.output_format, config.gpu is not None)
         outputs.append(images if config.keeps_output_on_gpu else images.cpu())
     return outputs
 
@@ -199,12 +199,15 @@ def _apply_resample(images: Any, step: Resample, nodes: Nodes) -> Any:
     return fn.resize(images, **nodes, interp_type=interp_type, antialias=antialias, dtype=dtype)
 
 
-def _apply_output_format(images: Any, output_format: OutputFormat) -> Any:
+def _apply_output_format(images: Any, output_format: OutputFormat, on_gpu: bool) -> Any:
     scales, shifts = output_format.scale, output_format.shift
-    return fn.crop_mirror_normalize(
-        images,
-        mean=[-shift / scale for shift, scale in zip(shifts, scales, strict=True)],
-        std=[1 / scale for scale in scales],
-        dtype=_DTYPES[output_format.dtype],
-        output_layout="CHW" if output_format.planar else "HWC",
-    )
+    mean = [-shift / scale for shift, scale in zip(shifts, scales, strict=True)]
+    std = [1 / scale for scale in scales]
+    layout = "CHW" if output_format.planar else "HWC"
+    result = {"dtype": _DTYPES[output_format.dtype], "output_layout": layout}
+    if on_gpu and output_format.dtype == "float32" and any(mean):
+        # The GPU's kernel fuses subtracting and scaling into one rounding, which clients could
+        # reproduce only with a table. Two calls round as the CPU does: see `Finishing.formula`.
+        centred = fn.crop_mirror_normalize(images, mean=mean, **result)
+        return fn.crop_mirror_normalize(centred, std=std, **result)
+    return fn.crop_mirror_normalize(images, mean=mean, std=std, **result)

@@ -8,12 +8,14 @@ from nvidia.dali import backend
 
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline import presets
+from feedline_loader.engines.dali import graph
+from feedline_loader.engines.dali.engine import DaliEngine
 from feedline_loader.engines.dali.graph import define_graph, graph_inputs
 from feedline_loader.engines.dali.packing import pack_inputs, unpack_nodes
 from feedline_loader.engines.dali.pipelines import DeviceConfig, define_pipeline
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import FieldPlan
-from feedline_loader.planning.steps import ImageJob
+from feedline_loader.planning.steps import ImageJob, OutputFormat, Resample, View
 
 GPU = DeviceConfig(threads=4, gpu=0, hw_decoder_load=0.8)
 
@@ -45,7 +47,8 @@ def test_all_pixel_work_runs_on_the_gpu_and_stays_there(preset):
     assert names_and_devices(operators) == [
         ("decoders__ImageSlice", "mixed"),
         ("Resize", "gpu"),
-        ("CropMirrorNormalize", "gpu"),
+        ("CropMirrorNormalize", "gpu"),  # Subtracts the mean.
+        ("CropMirrorNormalize", "gpu"),  # Scales.
     ]
     assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
     assert (pipeline.device_id, pipeline.exec_dynamic) == (0, True)
@@ -70,12 +73,28 @@ def test_the_operators_get_the_recipes_arguments():
     assert (output_format["dtype"].name, output_format["output_layout"]) == ("FLOAT16", "HWC")
 
 
-def test_the_cpu_graph_that_the_tests_run_has_the_same_operators():
-    recipe = presets.imagenet_train("x", batch_size=2)
+@pytest.mark.parametrize("planar", [True, False])
+def test_normalizing_in_two_calls_gives_the_levels_of_one_call_on_the_cpu(planar, monkeypatch):
+    size = np.array([[1, 256]])
+    output_format = OutputFormat((0.017, 0.0175, 0.0174), (-2.1, -2.03, -1.8), "float32", planar)
+    view = View((Resample.whole(size),), output_format, size)
+    engine, apply = DaliEngine(DeviceConfig(1)), graph._apply_output_format
+    one_call = engine.measure_normalization(view)
+    monkeypatch.setattr(graph, "_apply_output_format", lambda *given: apply(*given[:2], True))
+    two_calls = engine.measure_normalization(view)
+    assert two_calls.table == one_call.table
+    assert two_calls.formula is not None
+
+
+@pytest.mark.parametrize(("dtype", "extra"), [("uint8", 0), ("float16", 0), ("float32", 1)])
+def test_the_cpu_graph_that_the_tests_run_has_the_same_operators(dtype, extra):
+    recipe = presets.imagenet_train("x", batch_size=2, dtype=dtype)
     on_gpu, on_cpu = (
         names_and_devices(trace(recipe, config)[1]) for config in (GPU, DeviceConfig(1))
     )
-    assert [(name, "cpu") for name, _ in on_gpu] == on_cpu
+    assert [(name, "cpu") for name, _ in on_gpu] == on_cpu + extra * [
+        ("CropMirrorNormalize", "cpu")
+    ]
 
 
 @pytest.mark.parametrize(
