@@ -456,7 +456,8 @@ class Loader:
         with self._lock():
             self._retire_failed_connection()
             if self._pool is None:
-                pool = ServerPool(self._options, self.recipe, self._find_ranks(), self._cached_info)
+                ranks, gpu = self._find_ranks(), self._gpu_uuid()
+                pool = ServerPool(self._options, self.recipe, ranks, self._cached_info, gpu)
                 close_pool = weakref.finalize(self, pool.close)
                 try:
                     info = pool.wait(pool.dataset)

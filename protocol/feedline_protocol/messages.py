@@ -77,6 +77,16 @@ class Lookup(Message, frozen=True, tag="lookup"):
     name: str
 
 
+class GpuProcess(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One process of a server that runs a process for each GPU."""
+
+    gpu_uuid: str
+    port: int
+    """Its own TCP port, on the server's host."""
+    path_suffix: str
+    """What to append to the server's ipc:// address to get this process's own."""
+
+
 class Welcome(Message, frozen=True, tag="welcome"):
     """The reply to Hello: the server's limits, and how to reach its shared memory."""
 
@@ -86,6 +96,7 @@ class Welcome(Message, frozen=True, tag="welcome"):
     """The Unix socket that hands out shared memory; "@" starts an abstract address."""
     slot_token: bytes = b""
     """What the client sends to `slot_socket` to identify its session."""
+    processes: tuple[GpuProcess, ...] = ()
 
 
 class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -126,6 +137,8 @@ class Opened(Message, frozen=True, tag="opened"):
     window: int
     """The number of requests to keep in flight so that this server stays busy."""
     finishings: dict[str, Finishing] = {}
+    warnings: tuple[str, ...] = ()
+    """About the server itself, such as a fallback or an option that it ignores."""
 
 
 class Progress(Message, frozen=True, tag="progress"):
@@ -231,6 +244,8 @@ class Failure(Message, frozen=True, tag="failure"):
     message: str
     busy: bool = False
     """The server had no room for this Fetch yet. Send it again shortly, or to another server."""
+    gpu_lost: bool = False
+    """With DRAINING: the GPU failed during this request, so the server is about to exit."""
 
 
 Request = Hello | Open | Fetch | Ping | Cancel | Close | Status | Lookup

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import resource
-import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -22,10 +20,13 @@ from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import ServerError
 from feedline_protocol.keyed import key_of
 from feedline_protocol.recipe import Recipe
+from feedline_server.lifecycle import catch_stop_signals, raise_open_file_limit
 from feedline_server.monitoring.memory import limit_malloc_arenas
 from feedline_server.monitoring.metrics import MetricsServer
+from feedline_server.monitoring.status import GPU_LOST_EXIT_STATUS
 from feedline_server.net.endpoint import Endpoint
 from feedline_server.net.loop import Loop
+from feedline_server.net.supervisor_link import SupervisorLink
 from feedline_server.options import ServerOptions, default_cache_dir, host_and_port
 from feedline_server.service.catalog import Catalog
 from feedline_server.service.handlers import Service
@@ -36,6 +37,8 @@ log = logging.getLogger("feedline")
 
 _TICK_SECONDS = 0.2
 _MIN_STOP_SECONDS = 0.5
+# Only long enough to refuse the open requests, since a lost GPU cannot answer them.
+_GPU_LOST_DRAIN_SECONDS = 1.0
 
 
 def serve(
@@ -43,14 +46,14 @@ def serve(
     on_ready: Callable[[list[str]], None],
     should_stop: Callable[[], bool] = lambda: False,
     named_recipes: Mapping[str, Recipe] | None = None,
-) -> None:
-    """Serve until SIGINT, SIGTERM or `should_stop`, then drain. Call it on the main thread."""
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: signals.append(number))
-    # Raise the soft limit on open files: it is often only 1,024, and it caps the number of clients.
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    link: SupervisorLink | None = None,
+) -> int:
+    """Serve until SIGINT, SIGTERM, `should_stop` or a lost GPU, drain, and return the exit status.
+
+    Call it on the main thread. `link` is given if this is one GPU's process under a supervisor.
+    """
+    signals = catch_stop_signals()
+    raise_open_file_limit()
 
     # Switch threads more often than Python's default of 5 ms. Otherwise, while one thread parses a
     # long list file, every other thread waits 5 ms for the GIL after each system call.
@@ -78,18 +81,26 @@ def serve(
             metrics = stack.enter_context(closing(MetricsServer(*host_and_port(options.metrics))))
             log.info("Metrics at %s/metrics", metrics.url)
         loop = stack.enter_context(closing(Loop()))
-        endpoint = stack.enter_context(closing(Endpoint(options, loop)))
-        listener = None
+        endpoint = stack.enter_context(
+            closing(Endpoint(options, loop, link.assignment if link else None))
+        )
+        listener, warnings = None, engine.warnings
         if options.shared_memory and (error := probe_memfd()):
-            log.warning("No shared memory (%s), so batches take the slower socket", error)
+            warnings += (f"No shared memory ({error}), so batches take the slower socket",)
+            log.warning(warnings[-1])
         elif options.shared_memory:
-            listener = stack.enter_context(closing(_open_slot_listener(options, endpoint)))
+            names = [link.assignment.socket_name] if link else endpoint.addresses
+            listener = stack.enter_context(closing(_open_slot_listener(options, names)))
         catalog = Catalog(context, engine, options.max_recipes)
-        service = Service(options, engine, catalog, endpoint, listener, loop, named_recipes or {})
+        service = Service(
+            options, engine, catalog, endpoint, listener, loop, named_recipes or {}, warnings, link
+        )
 
         def tick(seconds: float) -> None:
             if metrics is not None:
                 metrics.update(service.status())
+            if link is not None:
+                link.own_status = service.status()
             loop.run_for(seconds)
             service.run_housekeeping()
 
@@ -98,9 +109,10 @@ def serve(
         stack.callback(lambda: service.stop(max(_MIN_STOP_SECONDS, deadline - time.monotonic())))
         tick(0)
         on_ready(endpoint.addresses)
-        while not (signals or should_stop()):
+        while not (signals or should_stop() or service.has_lost_gpu):
             tick(_TICK_SECONDS)
-        deadline = time.monotonic() + options.drain_timeout
+        seconds = _GPU_LOST_DRAIN_SECONDS if service.has_lost_gpu else options.drain_timeout
+        deadline = time.monotonic() + seconds
         service.is_draining = True
         log.info("Draining %d open requests", service.open_requests)
         while service.open_requests and time.monotonic() < deadline:
@@ -112,6 +124,7 @@ def serve(
         tick(0)
         endpoint.flush_deadline = deadline
     log.info("Stopped")
+    return GPU_LOST_EXIT_STATUS if service.has_lost_gpu else 0
 
 
 def source_context(options: ServerOptions) -> SourceContext:
@@ -130,11 +143,11 @@ def source_context(options: ServerOptions) -> SourceContext:
     )
 
 
-def _open_slot_listener(options: ServerOptions, endpoint: Endpoint) -> SlotListener:
+def _open_slot_listener(options: ServerOptions, names: list[str]) -> SlotListener:
     path = None
     if options.socket_dir:
         # The name is stable across restarts, so a server replaces only its own stale socket file.
-        name = key_of(os.uname().nodename, *endpoint.addresses)
+        name = key_of(os.uname().nodename, *names)
         path = Path(options.socket_dir).absolute() / f"feedline-{name:016x}.slots"
     try:
         return SlotListener(path, options.permissions)

@@ -57,7 +57,15 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     socket_mode: Annotated[
         str, "Octal permissions of socket files and shared memory.", Meta(pattern="^0?[0-7]{3}$")
     ] = "600"
-    device: Annotated[str, "auto, cpu, gpu, gpu:N, or gpu:0,1 for an engine on each GPU."] = "auto"
+    device: Annotated[
+        str, "auto, cpu, gpu, gpu:N, or gpu:0,1 or gpu:all for a process on each GPU."
+    ] = "auto"
+    first_gpu_port: Annotated[
+        int,
+        "With several GPUs, the first of the ports that their processes also listen on, one each. "
+        "0 picks free ports.",
+        Meta(ge=0, le=65535),
+    ] = 0
     engine: Annotated[Literal["auto", "tuned", "dali"], "The engine to use on the CPU."] = "auto"
     threads: Annotated[int, "Engine threads; 0 means one per usable core.", Meta(ge=0)] = 0
     hw_decoder_load: Annotated[

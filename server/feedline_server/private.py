@@ -18,30 +18,6 @@ from feedline_server.options import ServerOptions
 log = logging.getLogger("feedline")
 
 
-class _WarningsFile(logging.FileHandler):
-    """Writes the first of each kind of warning that Feedline's own modules log.
-
-    Skips warnings marked `is_in_reply`, which already reach the client in a reply.
-    """
-
-    def __init__(self, path: str) -> None:
-        super().__init__(path, encoding="utf-8", errors="backslashreplace")
-        self._seen_templates: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (
-            record.levelno == logging.WARNING
-            and record.name.startswith("feedline")
-            and not getattr(record, "is_in_reply", False)
-            and str(record.msg) not in self._seen_templates
-        ):
-            self._seen_templates.add(str(record.msg))
-            super().emit(record)
-
-    def format(self, record: logging.LogRecord) -> str:
-        return " ".join(record.getMessage().splitlines())
-
-
 def main(settings_json: str) -> NoReturn:
     settings = json.loads(settings_json)
     # The parent stops reading after one line, so libraries must not print to its pipe.
@@ -57,10 +33,12 @@ def main(settings_json: str) -> NoReturn:
         # the server ends, even if the parent process is still running.
         return bool(os.getppid() != settings["parent"])
 
+    status = 0
     try:
         try:
+            import feedline_server.app  # noqa: F401 (fails here if the extra is missing)
             from feedline_loader.cores import available_cores
-            from feedline_server.app import serve
+            from feedline_server.supervisor.run import run_server
         except ModuleNotFoundError as missing:
             feature = f"With no server= or FEEDLINE_SERVER, a Loader (lacking {missing.name})"
             raise MissingExtraError.for_feature(feature, "server") from None
@@ -68,29 +46,31 @@ def main(settings_json: str) -> NoReturn:
             "root": "/",
             # Nothing to drain: a private server is stopped only after its clients have gone.
             "drain_timeout": 0,
-            "device": f"auto:{settings['local_rank']}",
             "threads": max(1, available_cores() // settings["ranks_sharing_cores"]),
         }
-        values = {**defaults, **settings["options"], "bind": settings["address"]}
+        given, warnings_path = settings["options"], settings["warnings"]
+        device = _choose_device(given.get("device"), settings["gpu"], settings["local_rank"])
+        values = {**defaults, **given, "device": device, "bind": settings["address"]}
         options = ServerOptions.from_mapping(values)
-        _start_logging(options.log_format, settings["warnings"])
-        _warn_of_ignored_settings(settings["options"])
-        serve(options, lambda _: report_startup(None), is_orphaned)
+        start_logging(options.log_format, warnings_path)
+        _warn_of_ignored_settings(given)
+        status = run_server(options, lambda _: report_startup(None), is_orphaned, {}, warnings_path)
     except FeedlineError as error:
         report_startup(error)
     finally:
         if is_orphaned():
             shutil.rmtree(settings["folder"], ignore_errors=True)
     # A thread stuck on unresponsive storage must not keep the process alive.
-    os._exit(0)
+    os._exit(status)
 
 
-def _start_logging(log_format: str, warnings_path: str) -> None:
-    """Errors go to the trainer's terminal, and warnings to the file."""
-    start_logging(log_format, logging.WARNING, "feedline server: %(message)s")
-    for terminal in logging.root.handlers:
-        terminal.setLevel(logging.ERROR)
-    logging.root.addHandler(_WarningsFile(warnings_path))
+def _choose_device(given: object, preferred_gpu: str | None, local_rank: int) -> object:
+    """Use the trainer's GPU, unless the options name the CPU or particular GPUs."""
+    from feedline_server.supervisor.plan import index_of_gpu
+
+    if given in (None, "auto", "gpu") and (index := index_of_gpu(preferred_gpu)) is not None:
+        return f"{given or 'auto'}:{index}"
+    return given or f"auto:{local_rank}"
 
 
 def _warn_of_ignored_settings(given: dict[str, Any]) -> None:

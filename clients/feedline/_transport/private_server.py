@@ -47,25 +47,26 @@ class PrivateServer:
     """A server subprocess that this process's loaders share. The last `release` stops it."""
 
     @classmethod
-    def acquire(cls, options: dict[str, Any], node: Ranks) -> "PrivateServer":
+    def acquire(cls, options: dict[str, Any], node: Ranks, gpu: str | None) -> "PrivateServer":
         """Share a running server that has these options, or start one.
 
-        Empty `options` match any running server. `node` holds this process's local rank and the
-        number of ranks that share its CPU cores.
+        `node` holds this process's local rank and the number of ranks that share its CPU cores.
+        `gpu` is the UUID of the trainer's GPU, which is the default for the server.
         """
         with _lock:
-            matching = (server for server in _running if options in ({}, server._options))
+            matching = (server for server in _running if server._suits(options, gpu))
             if (server := next(matching, None)) is None:
-                server = cls(options, node)
+                server = cls(options, node, gpu)
                 _running.append(server)
             server._users += 1
             return server
 
-    def __init__(self, options: dict[str, Any], node: Ranks) -> None:
+    def __init__(self, options: dict[str, Any], node: Ranks, gpu: str | None) -> None:
         if sys.platform != "linux":
             raise ServerError("Servers run on Linux. Start one there, and pass its address.")
         self._options = options
         self._node = node
+        self._gpu = gpu
         self._users = 0
         self._restarts = 0
         is_short = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_PATH_BYTES - 30
@@ -140,6 +141,11 @@ class PrivateServer:
             self._warnings_file.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _suits(self, options: dict[str, Any], gpu: str | None) -> bool:
+        """Empty `options` match any options, and no `gpu` matches any GPU."""
+        follows_trainer = self._options.get("device", "auto") in ("auto", "gpu")
+        return options in ({}, self._options) and (gpu in (None, self._gpu) or not follows_trainer)
+
     def _kill(self) -> None:
         self._process.kill()
         # A process that is stuck in a driver or on storage outlives even SIGKILL.
@@ -153,6 +159,7 @@ class PrivateServer:
             "warnings": self._warnings_path,
             "parent": os.getpid(),
             "options": self._options,
+            "gpu": self._gpu,
             "local_rank": self._node.rank,
             "ranks_sharing_cores": self._node.world_size,
         }

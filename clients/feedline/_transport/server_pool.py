@@ -6,6 +6,7 @@ exchanged with one server are in `session`.
 
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeoutError
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import zmq
@@ -28,6 +30,7 @@ from feedline._transport.descriptors import (
     require_descriptors,
 )
 from feedline._transport.discovery import ConnectionOptions, ServerDiscovery
+from feedline._transport.gpu_processes import address_of, choose_processes
 from feedline._transport.normalizer import Normalizer
 from feedline._transport.private_server import PrivateServer
 from feedline._transport.session import BatchRequest, ServerSession, resolve_future
@@ -63,12 +66,17 @@ _OPENING_NOTICE_SECONDS = 10.0
 # Extra file descriptors, for starting a private server and for receiving shared-memory slots.
 _SPARE_DESCRIPTORS = 8
 
+# So that a trainer with several loaders is told only once of each server's fallbacks.
+_server_warnings_issued: set[str] = set()
+
 
 @dataclass(eq=False)
 class _Server:
     """A session, and the pool's estimate of that server's health and speed."""
 
     session: ServerSession
+    listed_as: str | None = None
+    """If this is one GPU's process: the address of the server that it belongs to."""
     latency: float = 0.0
     """A moving average of the seconds per batch while the server had work; 0 if unknown."""
     reported_error: str = ""
@@ -126,6 +134,10 @@ class ServerPool:
     The public methods run on the trainer's threads. One background thread, `_run`, owns the
     sockets. A request stays pending until it is done, and is sent again whenever no live
     server is working on it. That rule alone implements failover.
+
+    If a server has a process for each GPU, the pool also connects to this rank's processes, and
+    sends its requests there. The server's own address, at which any live process answers, is then
+    used only while none of those is ready.
     """
 
     def __init__(
@@ -134,8 +146,13 @@ class ServerPool:
         recipe: Recipe,
         ranks: Ranks,
         expected: messages.DatasetInfo | None,
+        preferred_gpu: str | None = None,
     ) -> None:
-        """If `expected` is given, every server must have that data set."""
+        """If `expected` is given, every server must have that data set.
+
+        `preferred_gpu` is the UUID of the trainer's GPU.
+        """
+        self._ranks, self._preferred_gpu = ranks, preferred_gpu
         self._options = options
         self._expected = expected
         self._pid = os.getpid()
@@ -144,7 +161,7 @@ class ServerPool:
         for_servers = DESCRIPTORS_PER_SERVER * max(1, len(addresses))
         require_descriptors(DESCRIPTORS_PER_POOL + for_servers + _SPARE_DESCRIPTORS)
         if options.is_private:
-            self._private = PrivateServer.acquire(options.server_options, node_ranks(ranks))
+            self._private = PrivateServer.acquire(options.server_options, self._node, preferred_gpu)
             addresses, base = (self._private.address,), options.working_folder
         self._discovery = ServerDiscovery(addresses, options.lookup)
         self._open_request = messages.Open(
@@ -175,7 +192,7 @@ class ServerPool:
 
     def prefetch_depth(self) -> int:
         """How many open requests keep all the ready servers busy."""
-        replies = [server.session.opened for server in self._servers if server.is_ready]
+        replies = [server.session.opened for server in self._servers_in_use()]
         return max(2, sum(opened.window for opened in replies if opened))
 
     def fetch(self, rows: Ids) -> Future[ReceivedBatch]:
@@ -255,6 +272,18 @@ class ServerPool:
         if threading.current_thread() is not self._thread:
             self._thread.join(10)
 
+    @cached_property
+    def _node(self) -> Ranks:
+        return node_ranks(self._ranks)
+
+    def _servers_in_use(self) -> list[_Server]:
+        """The ready servers, except those for which one of this rank's own processes is ready."""
+        ready = [server for server in self._servers if server.is_ready]
+        if len(ready) > 1:
+            bypassed = {server.listed_as for server in ready}
+            return [server for server in ready if server.session.address not in bypassed]
+        return ready
+
     def _silent_seconds(self) -> float:
         """The time since any usable server last answered; infinite if there is none."""
         sessions = [server.session for server in self._servers]
@@ -329,10 +358,11 @@ class ServerPool:
         finally:
             self._shut_down(error)
 
-    def _connect(self, address: str) -> _Server:
+    def _connect(self, address: str, listed_as: str | None = None) -> _Server:
         request, warn = self._open_request, self._queue_warning
         return _Server(
-            ServerSession(self._context, address, request, self._options, warn, self._normalizer)
+            ServerSession(self._context, address, request, self._options, warn, self._normalizer),
+            listed_as,
         )
 
     def _watch_sockets(self) -> None:
@@ -361,10 +391,18 @@ class ServerPool:
                 self._progress = None
                 server.reset_latency()
                 self._check_data_and_engine(server.session, reply.dataset)
+                self._relay_warnings(server.listed_as or server.session.address, reply.warnings)
             case messages.BatchReply():
                 server.record_batch()
         if self._private is not None and isinstance(reply, messages.BatchReply | messages.Failure):
             self._private.reset_restart_count()
+
+    def _relay_warnings(self, address: str, texts: tuple[str, ...]) -> None:
+        # A private server's warnings arrive through its file.
+        for text in () if self._private else texts:
+            if (message := f"Server at {address}: {text}") not in _server_warnings_issued:
+                _server_warnings_issued.add(message)
+                self._queue_warning(message)
 
     def _check_data_and_engine(self, session: ServerSession, dataset: messages.DatasetInfo) -> None:
         if self._expected is None:
@@ -381,7 +419,8 @@ class ServerPool:
             )
             self._queue_warning(f"{message} It is not used.")
         replies = [server.session.opened for server in self._servers]
-        if len(engines := {opened.engine for opened in replies if opened}) > 1:
+        # The number in a name such as "dali-gpu:1" only says which GPU the engine is on.
+        if len(engines := {re.sub(r":\d+", "", each.engine) for each in replies if each}) > 1:
             self._queue_warning(
                 f"The servers run different engines ({', '.join(sorted(engines))}), so pixels "
                 "depend slightly on which server made a batch. Give them all the same --device "
@@ -390,22 +429,32 @@ class ServerPool:
 
     def _update_servers(self) -> None:
         """Connect to newly discovered servers, and drop the servers that are no longer listed."""
-        listed, error = self._discovery.addresses, self._discovery.lookup_error
+        listed, error = self._wanted_addresses(), self._discovery.lookup_error
         if isinstance(error, RecipeError) and not self._servers and not self.dataset.done():
             raise error
         if error and self._servers and not self._lookup_was_failing:
             self._queue_warning(f"{error} The servers that are already known stay in use.")
         self._lookup_was_failing = error is not None
         known = {server.session.address: server for server in self._servers}
-        for address in listed:
+        for address, listed_as in listed.items():
             if address not in known:
-                self._servers = [*self._servers, self._connect(address)]
+                self._servers = [*self._servers, self._connect(address, listed_as)]
         # Keep using a removed server until a listed one is ready.
         is_replaced = not listed or any(known[name].is_ready for name in known.keys() & listed)
         for address, server in known.items():
             if address not in listed and (is_replaced or not server.is_ready):
                 self._servers = [other for other in self._servers if other is not server]
                 server.session.close(notify=server.is_alive)
+
+    def _wanted_addresses(self) -> dict[str, str | None]:
+        """The listed addresses and those of this rank's processes, each with its `listed_as`."""
+        listed = self._discovery.addresses
+        wanted: dict[str, str | None] = dict.fromkeys(listed)
+        for session in [server.session for server in self._servers]:
+            if session.processes and session.address in listed:
+                for process in choose_processes(session.processes, self._preferred_gpu, self._node):
+                    wanted.setdefault(address_of(process, session.address), session.address)
+        return wanted
 
     def _tick(self, seconds: float) -> None:
         if self._private is not None:
@@ -429,24 +478,29 @@ class ServerPool:
         """Finish starting up once every server has opened the recipe, or soon after the first has.
 
         During startup, any server's error is fatal. Afterwards that server is only left out, unless
-        no server with the right data remains.
+        no server with the right data remains. One GPU's process is always only left out.
         """
-        errors = [server.session.error for server in self._servers if server.session.error]
+        listed = [server for server in self._servers if server.listed_as is None]
+        errors = [server.session.error for server in listed if server.session.error]
         if self.dataset.done():
-            if errors and len(errors) == len(self._servers) and isinstance(errors[0], StateError):
+            have_all_failed = len(errors) == len(listed) and not self._servers_in_use()
+            if errors and have_all_failed and isinstance(errors[0], StateError):
                 raise errors[0]
         elif errors:
             raise errors[0]
         elif opened := [server.session.opened for server in self._servers if server.session.opened]:
-            late = [server for server in self._servers if not server.session.opened]
+            bypassed = {server.listed_as for server in self._servers if server.session.opened}
+            late = [
+                server
+                for server in self._servers
+                if not (server.session.opened or server.session.error)
+                and server.session.address not in bypassed
+            ]
             is_opening = any(server.is_alive for server in late)
             grace = _OPENING_SERVER_GRACE_SECONDS if is_opening else _SILENT_SERVER_GRACE_SECONDS
             if not late or self._seconds_since_first_open >= grace:
                 for server in late:
-                    state = "is still opening the data" if server.is_alive else "does not answer"
-                    self._queue_warning(
-                        f"The server at {server.session.address} {state}. Starting without it."
-                    )
+                    self._queue_warning(_describe_late(server))
                 self.dataset.set_result(opened[0].dataset)
 
     def _assign_requests(self) -> None:
@@ -460,16 +514,14 @@ class ServerPool:
         in_flight = _requests_of([server for server in self._servers if server.is_alive])
         for request in self._pending:
             if request not in in_flight:
-                free = [
-                    each for each in self._servers if each.is_ready and each.session.has_capacity
-                ]
+                free = [each for each in self._servers_in_use() if each.session.has_capacity]
                 if not free:
                     return
                 min(free, key=_Server.expected_wait).send(request)
 
     def _hedge_slow_requests(self) -> None:
         """Also send a stalled server's requests to an idle server. The first reply is used."""
-        ready = [server for server in self._servers if server.is_ready]
+        ready = self._servers_in_use()
         for idle in [server for server in ready if not server.session.requests]:
             limit = max(_MIN_HEDGE_SECONDS, _HEDGE_SLOWDOWN_FACTOR * idle.latency)
             stalled = [server for server in ready if server.busy_seconds > limit]
@@ -492,6 +544,19 @@ class ServerPool:
         self._wakeup.close()
         if self._private is not None:
             self._private.release()
+
+
+def _describe_late(server: _Server) -> str:
+    address = server.session.address
+    state = "is still opening the data" if server.is_alive else "does not answer"
+    if server.listed_as is None:
+        return f"The server at {address} {state}. Starting without it."
+    message = (
+        f"This rank's GPU process at {address} {state}. Until it is ready, whichever process "
+        f"answers at {server.listed_as} is used."
+    )
+    advice = " If ports are mapped or filtered, set the server's --first-gpu-port and open those."
+    return message if server.is_alive else message + advice
 
 
 def _print_progress(progress: messages.Progress) -> None:

@@ -19,12 +19,19 @@ from feedline._transport.shared_memory import SlotTable
 from feedline._transport.socket import DealerSocket
 from feedline._transport.unpacking import ReceivedBatch, unpack
 from feedline_protocol import framing, messages
-from feedline_protocol.errors import FeedlineError, LimitError, ProtocolError, error_named
+from feedline_protocol.errors import (
+    FeedlineError,
+    LimitError,
+    ProtocolError,
+    ServerError,
+    error_named,
+)
 
 _PING_INTERVAL_SECONDS = 0.5
 _MIN_RECONNECT_SECONDS = 15.0
 _MAX_RECONNECT_SECONDS = 60.0
 _RETRY_AFTER_ERROR_SECONDS = 5.0
+_MAX_GPU_LOSSES = 3
 
 
 @dataclass(eq=False)
@@ -36,6 +43,8 @@ class BatchRequest:
     sent_at: float = 0.0
     has_arrived: bool = False
     """The future is resolved later than this if the batch must first be normalized."""
+    gpu_losses: int = 0
+    """How often a GPU was lost during this request."""
 
     @property
     def is_done(self) -> bool:
@@ -80,6 +89,8 @@ class ServerSession:
         self.opened: messages.Opened | None = None
         self.error: FeedlineError | None = None
         """Why this server cannot be used. Cleared when the server opens the recipe again."""
+        self.processes: tuple[messages.GpuProcess, ...] = ()
+        """The server's processes, if it has one for each GPU. Kept while the server is down."""
         self.has_answered = False
         self.silent_seconds = 0.0
         """The time since a message, or part of one, last arrived."""
@@ -219,6 +230,7 @@ class ServerSession:
 
     def _open_recipe(self, welcome: messages.Welcome) -> None:
         self._welcome, self.is_opening = welcome, True
+        self.processes = welcome.processes
         if self._use_shared_memory and welcome.slot_socket:
             self._slots = SlotTable.attach(welcome.slot_socket, welcome.slot_token)
             if self._slots is None and self._options.is_private:
@@ -263,6 +275,8 @@ class ServerSession:
             # The server still answers the requests that it had accepted. The process that
             # replaces it will reply SESSION_LOST.
             self._is_draining = True
+            if reply.gpu_lost:
+                self._on_gpu_lost(request, reply.message)
         elif _is_backpressure(reply):
             # The server is at its request limit, which happens only while it finishes cancelled
             # requests. Send it nothing more until the next tick.
@@ -274,6 +288,15 @@ class ServerSession:
         elif self.opened is None or reply.id == 0:
             self.disable(error_named(reply.kind, reply.message))
         return None
+
+    def _on_gpu_lost(self, request: BatchRequest | None, message: str) -> None:
+        self._warn(f"At {self.address}: {message} Its batches are requested again.")
+        if request is not None and not request.is_done:
+            request.gpu_losses += 1
+            # If the batch itself makes CUDA fail, resending it would end server after server.
+            if request.gpu_losses >= _MAX_GPU_LOSSES:
+                cause = f"A GPU was lost {request.gpu_losses} times during the same batch."
+                resolve_future(request.future, ServerError(f"{cause} {message}"))
 
     def _reconnect(self) -> None:
         # If no descriptors are free, keep the old socket, which ZeroMQ reconnects by itself.

@@ -14,12 +14,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from feedline.ray._plan import Node, Plan, live_nodes
 from feedline.ray._server_actor import ServerActor
+from feedline_protocol.backoff import Backoff
 from feedline_protocol.keys import ClientKey
 
 log = logging.getLogger("feedline")
 
 _POLL_INTERVAL_SECONDS = 0.5
-_MAX_BACKOFF_SECONDS = 30
 _STOP_TIMEOUT_SECONDS = 30
 # Servers reserve no GPUs, so that trainers can reserve them all. Ray hides unreserved GPUs from an
 # actor unless this variable is set.
@@ -56,7 +56,7 @@ class _Replica:
         self._flags = flags
         self._actor: Any = None
         self._pending_call: Any = None
-        self._backoff = self._next_start = 0.0
+        self._backoff, self._next_start = Backoff(), 0.0
 
     def poll(self, cpus: int, key_files: Mapping[str, bytes]) -> None:
         """Start the server if that is due, or check on it. Never blocks."""
@@ -73,7 +73,7 @@ class _Replica:
                     self.state = replace(
                         self.state, address=address, error=None, failed_to_start=False
                     )
-                    self._backoff = 0.0
+                    self._backoff.reset()
                 self._pending_call = self._actor.check.remote()
             except RayError as error:
                 self._record_failure(str(getattr(error, "cause", error)))
@@ -95,8 +95,7 @@ class _Replica:
             failed_to_start=not self.state.address,
         )
         ray.kill(self._actor)
-        self._actor, self._next_start = None, time.monotonic() + self._backoff
-        self._backoff = min(2 * self._backoff + 1, _MAX_BACKOFF_SECONDS)
+        self._actor, self._next_start = None, time.monotonic() + self._backoff.next_pause()
 
 
 class Supervisor:

@@ -30,14 +30,14 @@ def serve(
     """
     given = {name: value for name, value in flags.items() if value is not None}
     options, recipes = read_settings(given, os.environ, config)
-    start_logging(options.log_format, logging.INFO, "%(asctime)s %(levelname)s %(message)s")
+    start_logging(options.log_format)
     for name, suggestion in misspelt_variables(os.environ).items():
         log.warning("Ignoring the unknown variable %s. Did you mean %s?", name, suggestion)
 
-    from feedline_server import app
+    from feedline_server.supervisor.run import run_server
 
     try:
-        app.serve(options, _print_ready, named_recipes=recipes)
+        status = run_server(options, _print_ready, named_recipes=recipes)
     except FeedlineError as error:
         if options.log_format == "text":
             raise
@@ -45,7 +45,7 @@ def serve(
         raise typer.Exit(2) from None
     # A thread stuck on unresponsive storage must not keep the process alive.
     sys.stderr.flush()
-    os._exit(0)
+    os._exit(status)
 
 
 def _print_ready(addresses: list[str]) -> None:

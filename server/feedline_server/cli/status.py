@@ -124,6 +124,11 @@ def _print_report(report: dict[str, Any]) -> None:
         ("Clients", len(report["clients"])),
     ]
     print_table(("", ""), facts)
+    if processes := report.get("processes"):
+        print_line()
+        print_table(("GPU", "State", "Process", "Per second", "Restarts"), map(_gpu_row, processes))
+        for error in filter(None, (process["error"] for process in processes)):
+            print_line(error)
     if report["clients"]:
         print_line()
         headings = ("Client", "Samples", "Per second", "Bad", "Open requests", "Transport")
@@ -135,6 +140,11 @@ def _describe_cache(cache: dict[str, int]) -> str:
         return "off"
     hits = cache["hits"] / max(1, cache["hits"] + cache["misses"])
     return f"{format_bytes(cache['used'])} of {format_bytes(cache['capacity'])}, {hits:.0%} hits"
+
+
+def _gpu_row(process: dict[str, Any]) -> tuple[object, ...]:
+    rate = f"{process['samples_per_second']:,.0f}"
+    return process["gpu"], process["state"], process["pid"] or "", rate, process["restarts"]
 
 
 def _client_row(client: dict[str, Any]) -> tuple[str, ...]:

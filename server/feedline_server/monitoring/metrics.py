@@ -55,7 +55,7 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
             return "starting"
         if time.monotonic() - self._updated_at > self._stuck_seconds:
             return "stuck"
-        return "draining" if self._status["draining"] else "ok"
+        return self._status.get("failure") or ("draining" if self._status["draining"] else "ok")
 
     def collect(self) -> Iterator[Metric]:
         yield Gauge("feedline_healthy", "1 while /healthz says ok.", self.health() == "ok")
@@ -79,6 +79,13 @@ class MetricsServer(socketserver.ThreadingTCPServer, Collector):
             (Gauge, "open_recipes", "Recipes in use or recently used.", status["open_recipes"]),
         ):
             yield kind(f"feedline_{name}", help, value)
+        if processes := status.get("processes"):
+            up = Gauge("feedline_gpu_up", "1 while the GPU's process serves.", labels=["gpu"])
+            restarts = Counter("feedline_gpu_restarts", "Restarts of the process.", labels=["gpu"])
+            for process in processes:
+                up.add_metric([str(process["gpu"])], process["state"] == "serving")
+                restarts.add_metric([str(process["gpu"])], process["restarts"])
+            yield from (up, restarts)
 
     def close(self) -> None:
         self.shutdown()

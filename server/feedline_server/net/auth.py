@@ -16,11 +16,15 @@ log = logging.getLogger("feedline")
 
 
 class Keyring:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, server_key: keys.ServerKey | None = None) -> None:
+        """With `server_key`, the server's key file is not read."""
+        self._server_key = server_key
         self.folder = folder
         self.server_path = folder / "server.key"
 
     def server_key(self) -> keys.ServerKey:
+        if self._server_key is not None:
+            return self._server_key
         try:
             return keys.decode_key(self.server_path.read_bytes(), keys.ServerKey, self.server_path)
         except OSError as error:

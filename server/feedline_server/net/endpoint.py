@@ -17,6 +17,7 @@ from feedline_protocol.errors import ServerError
 from feedline_server.net.auth import Keyring, ZapAuthenticator
 from feedline_server.net.connections import Connections
 from feedline_server.net.loop import Loop
+from feedline_server.net.supervisor_link import Assignment
 from feedline_server.options import ServerOptions
 
 _LOCK_WAIT_SECONDS = 2.0
@@ -26,7 +27,10 @@ _SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Endpoint:
-    def __init__(self, options: ServerOptions, loop: Loop) -> None:
+    def __init__(
+        self, options: ServerOptions, loop: Loop, assignment: Assignment | None = None
+    ) -> None:
+        """With `assignment`, accepts on a supervisor's listening sockets instead of binding."""
         self._options = options
         self._context = zmq.Context()
         self.socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
@@ -50,9 +54,16 @@ class Endpoint:
         zmq.Frame(b"\0", copy=False)
         try:
             if options.keys:
-                self._require_keys(Keyring(Path(options.keys)), loop)
-            for address in options.bind:
-                self._bind(address.replace("tcp://localhost:", "tcp://127.0.0.1:"))
+                key = assignment.server_key if assignment else None
+                self._require_keys(Keyring(Path(options.keys), key), loop)
+            if assignment is None:
+                for address in options.bind:
+                    self._bind(address)
+            else:
+                for address, descriptor in assignment.listeners.items():
+                    self.socket.setsockopt(zmq.USE_FD, descriptor)
+                    self.socket.bind(address)
+                    self.addresses.append(address)
         except BaseException:
             self.close()
             raise
@@ -83,24 +94,13 @@ class Endpoint:
         loop.watch(authenticator.socket, authenticator.handle_request)
 
     def _bind(self, address: str) -> None:
-        scheme, _, location = address.partition("://")
-        if scheme not in ("tcp", "ipc") or not location:
-            raise ServerError(f"Cannot listen on {address!r}: write tcp://HOST:PORT or ipc://PATH.")
-        is_file = scheme == "ipc" and not location.startswith("@")
-        if not (is_file or is_loopback(location) or self._options.keys or self._options.insecure):
-            raise ServerError(
-                f"On {address}, anyone who can reach this machine could read the data. Make keys "
-                "with `feedline keygen` and pass --keys, or pass --insecure on a trusted network."
-            )
-        # ZeroMQ aborts the process if it accepts an ipc:// connection while no descriptor is free.
-        # A short listen backlog slows a burst of connections, so the server can cut the surplus.
-        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        backlog = max_files // 64 if scheme == "ipc" else max_files
-        self.socket.backlog = min(self._options.max_clients, backlog)
+        scheme, location = check_address(address, self._options)
+        address = f"{scheme}://{location}"
+        self.socket.backlog = listen_backlog(scheme, self._options)
         self.socket.ipv6 = location.startswith("[")
         try:
-            if is_file:
-                with _claim_socket_file(Path(location), self._options.permissions):
+            if scheme == "ipc" and not location.startswith("@"):
+                with claim_socket_file(Path(location), self._options.permissions):
                     self.socket.bind(address)
                 self._ipc_paths.append(Path(location).absolute())
             else:
@@ -112,6 +112,27 @@ class Endpoint:
         self.addresses.append(self.socket.getsockopt_string(zmq.LAST_ENDPOINT))
 
 
+def check_address(address: str, options: ServerOptions) -> tuple[str, str]:
+    """Split an address into its scheme and the rest. Raises if the server may not listen there."""
+    scheme, _, location = address.replace("tcp://localhost:", "tcp://127.0.0.1:").partition("://")
+    if scheme not in ("tcp", "ipc") or not location:
+        raise ServerError(f"Cannot listen on {address!r}: write tcp://HOST:PORT or ipc://PATH.")
+    is_file = scheme == "ipc" and not location.startswith("@")
+    if not (is_file or is_loopback(location) or options.keys or options.insecure):
+        raise ServerError(
+            f"On {address}, anyone who can reach this machine could read the data. Make keys "
+            "with `feedline keygen` and pass --keys, or pass --insecure on a trusted network."
+        )
+    return scheme, location
+
+
+def listen_backlog(scheme: str, options: ServerOptions) -> int:
+    # ZeroMQ aborts the process if it accepts an ipc:// connection while no descriptor is free.
+    # A short listen backlog slows a burst of connections, so the server can cut the surplus.
+    max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(options.max_clients, max_files // 64 if scheme == "ipc" else max_files)
+
+
 def is_loopback(host_and_port: str) -> bool:
     host = host_and_port.rpartition(":")[0].strip("[]")
     try:
@@ -121,7 +142,7 @@ def is_loopback(host_and_port: str) -> bool:
 
 
 @contextmanager
-def _claim_socket_file(path: Path, permissions: int) -> Iterator[None]:
+def claim_socket_file(path: Path, permissions: int) -> Iterator[None]:
     """Guards an ipc:// bind. Raises if the path is taken, since ZeroMQ would replace the file."""
     folder = os.open(path.parent, os.O_RDONLY)
     previous_mask = os.umask(0o777 & ~permissions)

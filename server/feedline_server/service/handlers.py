@@ -19,6 +19,7 @@ from feedline_protocol.recipe import Recipe
 from feedline_server.monitoring.memory import HeapTrimmer
 from feedline_server.net.endpoint import Endpoint
 from feedline_server.net.loop import Loop
+from feedline_server.net.supervisor_link import SupervisorLink
 from feedline_server.options import ServerOptions
 from feedline_server.service.budget import Budget
 from feedline_server.service.catalog import Catalog, OpenRecipe
@@ -41,6 +42,9 @@ class Service:
     listener: SlotListener | None
     loop: Loop
     named_recipes: Mapping[str, Recipe]
+    warnings: tuple[str, ...]
+    """What every client is told about this server."""
+    link: SupervisorLink | None
     is_draining: bool = False
 
     def __post_init__(self) -> None:
@@ -78,6 +82,10 @@ class Service:
     def open_requests(self) -> int:
         return sum(session.open_requests for session in self._sessions)
 
+    @property
+    def has_lost_gpu(self) -> bool:
+        return self._sessions.has_lost_gpu
+
     def stop(self, timeout: float) -> None:
         for session in self._sessions:
             self._sessions.close(session, "the server is stopping")
@@ -103,20 +111,24 @@ class Service:
             if isinstance(message, (messages.Fetch, messages.Ping)) and session.slots:
                 session.slots.release(message.release)
         send = partial(self._sessions.send, route)
+        is_stopping = self.is_draining or self.has_lost_gpu
         may_run_while_draining = session and isinstance(message, (messages.Cancel, messages.Close))
         match message:
-            case messages.Fetch() if session and not self.is_draining:
+            case messages.Fetch() if session and not is_stopping:
                 self._handle_fetch(session, message)
             case messages.Status():
-                send(messages.StatusReply(message.id, self.status()))
+                of_all_processes = self.link.reply.status if self.link else None
+                send(messages.StatusReply(message.id, of_all_processes or self.status()))
             case messages.Lookup():
                 send(messages.Found(message.id, self._named_recipe(message.name).to_dict()))
-            case _ if self.is_draining and not may_run_while_draining:
+            case _ if is_stopping and not may_run_while_draining:
                 send(messages.Failure(message.id, messages.DRAINING, "The server is stopping."))
             case messages.Hello():
                 # A peer whose connection has ended gets no session, which would only time out.
                 if connection := self.endpoint.connections.of_frame(frame):
-                    send(self._sessions.start(route, message, connection))
+                    welcome = self._sessions.start(route, message, connection)
+                    processes = self.link.assignment.processes if self.link else ()
+                    send(msgspec.structs.replace(welcome, processes=processes))
             case _ if session is None:
                 send(messages.Failure(message.id, messages.SESSION_LOST, "Send a hello first."))
             case messages.Ping():
@@ -176,8 +188,9 @@ class Service:
             # A client needs memory for two batches: one being built, and one that it holds.
             session.min_bytes = 2 * entry.builder.min_batch_bytes(rows)
             window = self.engine.batches_in_flight(recipe.batch_size or 1) + 1
+            builder, warnings = entry.builder, tuple(map(framing.sendable, self.warnings))
             reply = messages.Opened(
-                message.id, entry.builder.info, self.engine.name, window, entry.builder.finishings
+                message.id, builder.info, self.engine.name, window, builder.finishings, warnings
             )
         except Exception as error:
             reply = failure_reply(message.id, error)
@@ -238,6 +251,7 @@ class Service:
         return {
             "engine": self.engine.name,
             "draining": self.is_draining,
+            "failure": "gpu lost" if self.has_lost_gpu else None,
             "named_recipes": list(self.named_recipes),
             "threads": self.engine.threads,
             "uptime_seconds": time.monotonic() - self._started_at,

@@ -13,9 +13,10 @@ from typing import Any
 
 import zmq
 
+from feedline_loader.engines.base import GpuLost
 from feedline_protocol import framing
 from feedline_protocol.errors import FeedlineError, LimitError
-from feedline_protocol.messages import Failure, Hello, Message, Welcome
+from feedline_protocol.messages import DRAINING, Failure, Hello, Message, Welcome
 from feedline_server.net.connections import Connection
 from feedline_server.net.endpoint import Endpoint
 from feedline_server.net.loop import Loop
@@ -82,6 +83,7 @@ class Sessions:
     def __post_init__(self) -> None:
         self.shared_memory = SharedMemoryBudget(self.options.shared_memory)
         self.counter = SampleCounter()
+        self.has_lost_gpu = False
         self._connections = self.endpoint.connections
         self._by_route: dict[bytes, Session] = {}
         self._awaiting_token: dict[socket.socket, float] = {}
@@ -111,6 +113,9 @@ class Sessions:
         return Welcome(hello.id, *limits, slot_address, session.token)
 
     def reply(self, session: Session, message: Message, arrays: Sequence[Any] = ()) -> None:
+        if isinstance(message, Failure) and message.gpu_lost and not self.has_lost_gpu:
+            self.has_lost_gpu = True
+            log.error("%s", message.message)
         if not session.is_closed:
             self.send(session.route, message, arrays)
 
@@ -198,9 +203,12 @@ class Sessions:
 
 
 def failure_reply(id: int, error: Exception) -> Failure:
-    """The message that makes the client raise `error`."""
+    """The message that tells the client of `error`."""
     if is_out_of_files(error):
         error = out_of_files_error()
+    if isinstance(error, GpuLost):
+        # The request is not at fault, and DRAINING makes clients of every release send it again.
+        return Failure(id, DRAINING, framing.sendable(str(error)), gpu_lost=True)
     if isinstance(error, FeedlineError):
         return Failure(id, type(error).__name__, framing.sendable(str(error)))
     log.error("A request failed", exc_info=error)

@@ -1,0 +1,1 @@
+"""Running a server process for each GPU behind one address, and restarting those that die."""
