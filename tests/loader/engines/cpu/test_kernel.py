@@ -139,6 +139,22 @@ def test_output_at_any_address_is_filled_and_its_neighbours_are_kept(dtype):
         assert memory == b"\xaa" * offset + expected + b"\xaa" * 64
 
 
+@pytest.mark.parametrize("planar", [False, True], ids=["interleaved", "planar"])
+@pytest.mark.parametrize("width", [31, 32, 33, 63, 64, 65, 224])
+def test_a_stacked_uint8_output_is_filled_whether_or_not_it_is_aligned(width, planar):
+    """Streaming stores write the strips that are whole cache lines. AVX2 arranges 32 pixels."""
+    source, flips = noise(40, 230), range(4)
+    for box in [(2, 3, 37, 3 + width), (0.5, 0, 40, 229)]:
+        pixels = by_pillow(source, box, (35, width))
+        expected = np.array([pixels, pixels[:, ::-1], pixels[::-1], pixels[::-1, ::-1]])
+        expected = expected.transpose(0, 3, 1, 2) if planar else expected
+        for offset in (64, 65, 96):
+            memory = mmap.mmap(-1, offset + expected.size + 64)
+            outputs = np.ndarray(expected.shape, np.uint8, memory, offset)
+            resample([source] * 4, [box] * 4, flips, outputs, "bilinear", SCALE, SHIFT, planar)
+            assert memory[:] == bytes(offset) + expected.tobytes() + bytes(64)
+
+
 @both_backends
 @pytest.mark.parametrize("size", [(20, 30), (33, 17)], ids=["crop", "resize"])
 def test_views_with_any_row_stride_read_as_their_copies(size, portable):
