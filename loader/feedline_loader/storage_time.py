@@ -41,8 +41,9 @@ class StorageTimer:
     """The time that the thread, or the threads that it waited for, were blocked by storage."""
 
     def __enter__(self) -> "StorageTimer":
-        self._core_wait = _seconds_waiting_for_core()
         self._start = _counters()
+        # This comes second, so that it omits a wait for a core that `_counters` itself has caused.
+        self._core_wait = _seconds_waiting_for_core()
         return self
 
     def __exit__(self, *exception: object) -> None:

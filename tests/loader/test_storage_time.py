@@ -54,17 +54,31 @@ def test_waiting_for_the_gil_is_not_storage(storage_share, tmp_path):
         rival.join()
 
 
-def test_waiting_for_a_core_is_not_storage(storage_share):
+@pytest.fixture
+def busy_core():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
-    try:
-        assert storage_share(lambda: (time.sleep(1e-6), sum(range(500_000)))) < 0.25
-    finally:
-        os.sched_setaffinity(0, cores)
-        for rival in rivals:
-            rival.kill()
-            rival.wait()
+    yield
+    os.sched_setaffinity(0, cores)
+    for rival in rivals:
+        rival.kill()
+        rival.wait()
+
+
+def test_waiting_for_a_core_is_not_storage(storage_share, busy_core):
+    assert storage_share(lambda: (time.sleep(1e-6), sum(range(500_000)))) < 0.25
+
+
+def test_a_sleep_is_counted_on_a_busy_core(busy_core):
+    missed = 0
+    for _ in range(40):
+        # With its time slice used up, the thread loses the core as the timer starts.
+        sum(range(200_000))
+        with StorageTimer() as timer:
+            time.sleep(0.003)
+        missed += timer.asleep < 0.001
+    assert missed <= 4
 
 
 def test_running_out_of_descriptors_during_a_read_adds_no_time():
