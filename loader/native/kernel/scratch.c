@@ -6,8 +6,8 @@
 
 #ifdef __SANITIZE_ADDRESS__ /* Allocate new, exact-size blocks, so that overruns are detected. */
 enum { GROWTH_BYTES = 1, MAX_KEPT_BYTES = 0 };
-#else
-enum { GROWTH_BYTES = 256 << 10, MAX_KEPT_BYTES = 32 << 20 };
+#else /* Even an idle thread keeps its blocks, so the limit suits images of about a megapixel. */
+enum { GROWTH_BYTES = 256 << 10, MAX_KEPT_BYTES = 4 << 20 };
 #endif
 
 typedef struct {
@@ -45,7 +45,7 @@ uint8_t *scratch_reserve(ScratchKind kind, size_t bytes) {
     return block->memory;
 }
 
-/* Frees large blocks, so that a thread does not keep the memory of one huge image forever. */
+/* Frees large blocks, so that a thread does not keep the memory of one large photo forever. */
 void scratch_trim(void) {
     Block *blocks = pthread_getspecific(blocks_key);
     for (int kind = 0; blocks && kind < SCRATCH_KINDS; kind++) {

@@ -1,9 +1,11 @@
+import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import numpy as np
+import psutil
 import pytest
 
 from feedline import Loader, ops, presets
@@ -45,6 +47,29 @@ def test_the_search_for_undecodable_images_keeps_the_limit():
     with patch.object(engine._memory, "reserve", wraps=engine._memory.reserve) as reserve:
         assert engine.find_undecodable_rows(job) == [1, 7]
     assert [call.args for call in reserve.call_args_list] == [(40 * 50 * 3,)] * 9
+
+
+def test_one_large_jpeg_does_not_make_the_other_chunks_wait_for_memory():
+    files = [encoded(picture(0, 40, 50))] * 47 + [encoded(picture(0, 300, 400))]
+    job = crop_job(files, lambda size: (0, 0, *size), ops.Decode())
+    engine = TunedEngine(3)
+    with patch.object(engine._memory, "reserve", wraps=engine._memory.reserve) as reserve:
+        engine.new_runner()(job, {"": job.views[""].allocate(np.empty)})
+    sizes = sorted(call.args[0] for call in reserve.call_args_list)
+    assert sizes == [40 * 50 * 3, 40 * 50 * 3, 300 * 400 * 3]
+
+
+def test_a_thread_does_not_keep_the_memory_of_a_large_photo():
+    def resident_bytes():
+        ctypes.CDLL(None).malloc_trim(0)
+        return psutil.Process().memory_info().rss
+
+    photo = encoded(picture(0, 30, 40).resize((3600, 2700)))
+    job = crop_job([photo], lambda size: (0, 0, *size), ops.Decode())
+    output, run = job.views[""].allocate(np.ones), TunedEngine(1).new_runner()
+    before = resident_bytes()
+    run(job, {"": output})
+    assert resident_bytes() - before < output.nbytes / 2
 
 
 @pytest.mark.parametrize("engine", ["tuned", "dali"])

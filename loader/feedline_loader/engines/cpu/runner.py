@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from feedline_loader.engines.cpu.decode import CachedDecoder, DecodePlan
 from feedline_loader.engines.cpu.libjpeg import decode_and_resample
 from feedline_loader.engines.cpu.transform import (
@@ -62,19 +64,23 @@ class ChunkRunner:
         """Each thread holds only one decoded image at a time, so a chunk can be of any length."""
         files, ((name, view),) = list(job.images), job.views.items()
         # All NumPy calls come before the scan, which evicts NumPy's code from the CPU's cache.
-        max_bytes = int(window_bytes(kernel_pass.step.window, op.channels).max())
-        output = outputs[name]
-        chunks = [(rows, kernel_pass.select(rows), output[rows]) for rows in self._slices(job)]
+        output, slices = outputs[name], self._slices(job)
+        row_bytes = window_bytes(kernel_pass.step.window, op.channels)
+        largest = np.maximum.reduceat(row_bytes, [rows.start for rows in slices]).tolist()
+        chunks = [
+            (rows, size, kernel_pass.select(rows), output[rows])
+            for rows, size in zip(slices, largest, strict=True)
+        ]
         points = self.decoder.scanner.entry_points(files)
         if points.count(None) == len(points):
             return self._run_in_stages(job, outputs, points)
         skipped: list[int] = []
 
-        def run_chunk(rows: slice, chunk_pass: KernelPass, chunk_output: Output) -> _Seconds:
-            with self.memory.reserve(max_bytes):
+        def run_chunk(rows: slice, size: int, chunk_pass: KernelPass, target: Output) -> _Seconds:
+            with self.memory.reserve(size):
                 started_at = time.perf_counter()
                 left, decode = decode_and_resample(
-                    files[rows], points[rows], op.exif, chunk_pass, view.output_format, chunk_output
+                    files[rows], points[rows], op.exif, chunk_pass, view.output_format, target
                 )
             skipped.extend(rows.start + row for row in left)
             return decode, time.perf_counter() - started_at - decode
