@@ -149,7 +149,7 @@ def test_all_pixel_work_stays_on_the_gpu_and_all_arguments_on_the_cpu():
             pixels |= {output.name for output in each.outputs}
             names.add(each._op.schema.Name())
     assert names >= {"GaussianBlur", "WarpAffine", "Equalize", "_conditional__Merge"}
-    assert [(out.name in pixels, out.device) for out in pipeline._graph_outputs] == [(True, "cpu")]
+    assert [(out.name in pixels, out.device) for out in pipeline._graph_outputs] == [(True, "gpu")]
 
 
 @pytest.mark.parametrize(

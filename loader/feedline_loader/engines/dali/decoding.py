@@ -47,8 +47,10 @@ class ProbeDecoder:
             return []
         windows, found = job.window_to_decode(), []
         for row, size in enumerate(decoded_bytes(job, windows, self._config).tolist()):
+            # Copied, because the pipeline keeps its last input, and a view would keep its batch.
+            inputs = decoder_inputs([bytes(job.images[row])], windows[[row]])
             with self._memory.reserve(size), self._lock:
-                if not self._decodes(op, decoder_inputs([job.images[row]], windows[[row]])):
+                if not self._decodes(op, inputs):
                     found.append(row)
                     if not self._decodes(op, _one_good_pixel()):
                         del self._pipelines[op]

@@ -1,8 +1,10 @@
 """The GPU engine's own code, run on the CPU with a fake driver. Nothing here shows a GPU result."""
 
 import itertools
+import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import distributions
 from unittest.mock import patch
 
@@ -172,6 +174,12 @@ def test_a_slot_is_unregistered_after_its_last_use_and_before_it_is_unmapped(dri
     del outputs
     assert not driver.registered
     assert not driver.unregistered_too_late
+
+
+def test_any_array_over_a_mapping_counts_as_a_slot_as_in_the_start_up_check(driver):
+    slot = np.frombuffer(mmap.mmap(-1, 1 << 20), np.uint8)
+    run(gpu_engine().new_runner(), job_for(TRAIN), partial(np.ndarray, buffer=slot))
+    assert driver.registered == {slot.ctypes.data: slot.nbytes}
 
 
 def test_images_of_several_sizes_and_batches_in_several_chunks_are_copied(driver):
