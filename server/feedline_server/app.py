@@ -84,7 +84,7 @@ def serve(
         endpoint = stack.enter_context(
             closing(Endpoint(options, loop, link.assignment if link else None))
         )
-        listener, warnings = None, engine.warnings
+        listener, warnings = None, tuple[str, ...]()
         if options.shared_memory and (error := probe_memfd()):
             warnings += (f"No shared memory ({error}), so batches take the slower socket",)
             log.warning(warnings[-1])

@@ -1,4 +1,4 @@
-"""Choosing an engine from the server's options and the hardware, with one engine per GPU."""
+"""Choosing an engine from the server's options and the hardware."""
 
 import glob
 import importlib.util
@@ -12,7 +12,6 @@ from feedline_loader.engines.cuda_driver import count_gpus
 from feedline_loader.engines.dali.engine import DaliEngine
 from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY
-from feedline_loader.engines.multi import MultiEngine
 from feedline_loader.storage.entry_point_store import EntryPointStore
 from feedline_protocol.errors import ServerError
 
@@ -39,11 +38,10 @@ def choose_engine(
     """
     warnings: list[str] = []
     engine: Engine
-    configs, reason = _choose_gpus(device, cpu_engine, threads, hw_decoder_load, warnings)
-    if configs:
+    gpu_config, reason = _choose_gpu(device, cpu_engine, threads, hw_decoder_load, warnings)
+    if gpu_config:
         _warn_of_missing_parsers(warnings)
-        engines = [DaliEngine(config, store, decode_memory) for config in configs]
-        engine = MultiEngine(engines) if len(engines) > 1 else engines[0]
+        engine = DaliEngine(gpu_config, store, decode_memory)
     elif why_dali := _why_dali_on_cpu(cpu_engine, warnings):
         engine = DaliEngine(DeviceConfig(threads), store, decode_memory)
         reason += f"; {why_dali}"
@@ -57,34 +55,31 @@ def choose_engine(
             f"--cache is ignored, because the {engine.name} engine has no cache. Drop the option, "
             "or use the tuned CPU engine (--device cpu)."
         )
-    if hw_decoder_load != DeviceConfig.hw_decoder_load and not configs:
+    if hw_decoder_load != DeviceConfig.hw_decoder_load and not gpu_config:
         warnings.append("--hw-decoder-load is ignored: only a GPU has a hardware decoder")
     engine.warnings += tuple(warnings)
     return engine, reason
 
 
-def _choose_gpus(
+def _choose_gpu(
     device: str, cpu_engine: CpuEngine, threads: int, hw_decoder_load: float, warnings: list[str]
-) -> tuple[list[DeviceConfig], str]:
-    """The settings that passed the start-up check, or none for the CPU, and the reason."""
-    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+(?:,\d+)*))?", device)
+) -> tuple[DeviceConfig | None, str]:
+    """The settings that passed the start-up check, or None for the CPU, and the reason."""
+    # A list of GPUs never gets here: the server's supervisor gives each process one of them.
+    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+))?", device)
     if parsed is None:
         raise ServerError(
-            f"The device must be auto, cpu, gpu, gpu:N or gpu:N,M, but is {device!r}."
+            f"The device must be auto, cpu, gpu, gpu:N, gpu:N,M or gpu:all, but is {device!r}."
         )
-    kind, indices = parsed[1], sorted({int(index) for index in (parsed[2] or "0").split(",")})
+    kind, index = parsed[1], int(parsed[2] or 0)
     if kind is None or (kind == "auto" and cpu_engine == "tuned"):
-        return [], "the CPU was asked for"
-    count, configs = 0, []
+        return None, "the CPU was asked for"
+    count = 0
     try:
         count = count_gpus()
-        if kind == "gpu" and indices[-1] >= count:
+        if kind == "gpu" and index >= count:
             raise ServerError(f"the driver reports {count} GPUs, numbered from 0")
-        for index in indices:
-            wanted = DeviceConfig(max(1, threads // len(indices)), index % count, hw_decoder_load)
-            config, fallbacks = check_config(wanted)
-            configs.append(config)
-            warnings += fallbacks
+        config, fallbacks = check_config(DeviceConfig(threads, index % count, hw_decoder_load))
     except ServerError as error:
         if kind == "gpu":
             raise ServerError(
@@ -92,10 +87,11 @@ def _choose_gpus(
             ) from None
         if count or _has_gpu_device():
             warnings.append(f"Running on the CPU, though this machine has a GPU: {error}")
-        return [], f"no GPU is usable: {error}"
+        return None, f"no GPU is usable: {error}"
+    warnings += fallbacks
     if cpu_engine == "tuned":
         warnings.append(f"--engine tuned is ignored, because --device {device} asks for a GPU")
-    return configs, "a GPU is usable"
+    return config, "a GPU is usable"
 
 
 def _has_gpu_device() -> bool:

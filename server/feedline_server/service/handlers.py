@@ -43,7 +43,7 @@ class Service:
     loop: Loop
     named_recipes: Mapping[str, Recipe]
     warnings: tuple[str, ...]
-    """What every client is told about this server."""
+    """What every client is told about this server, besides the engine's warnings."""
     link: SupervisorLink | None
     is_draining: bool = False
 
@@ -188,7 +188,8 @@ class Service:
             # A client needs memory for two batches: one being built, and one that it holds.
             session.min_bytes = 2 * entry.builder.min_batch_bytes(rows)
             window = self.engine.batches_in_flight(recipe.batch_size or 1) + 1
-            builder, warnings = entry.builder, tuple(map(framing.sendable, self.warnings))
+            builder = entry.builder
+            warnings = tuple(map(framing.sendable, self.engine.warnings + self.warnings))
             reply = messages.Opened(
                 message.id, builder.info, self.engine.name, window, builder.finishings, warnings
             )

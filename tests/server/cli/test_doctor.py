@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from feedline import presets
+from feedline_loader.engines import select
 from feedline_loader.engines.check.jpegs import make_jpeg
 from feedline_loader.engines.check.pixels import Difference
 from feedline_loader.engines.check.trial import TrialResult
@@ -45,6 +46,13 @@ def test_it_names_the_engine_and_why(feedline):
 
 def test_a_device_that_is_not_there_is_a_problem(feedline):
     assert "--device gpu:99 cannot be used" in feedline("doctor", "--device", "gpu:99", status=1)
+
+
+def test_it_starts_an_engine_for_each_gpu_of_a_list(monkeypatch):
+    install_fake_gpu(monkeypatch, gpus=2)
+    monkeypatch.setattr(select, "check_config", lambda config: (config, [f"of GPU {config.gpu}"]))
+    name, _, warnings = installation._start_engine("gpu:all")
+    assert (name, warnings) == ("dali-gpu:0+dali-gpu:1", ("of GPU 0", "of GPU 1"))
 
 
 def test_without_the_server_extra_it_says_what_to_install():

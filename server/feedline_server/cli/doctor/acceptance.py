@@ -18,6 +18,7 @@ from feedline_loader.engines.check.decoder_log import HARDWARE_DECODER, share_on
 from feedline_loader.engines.check.fallbacks import check_config
 from feedline_loader.engines.check.jpegs import FORMS
 from feedline_loader.engines.check.trial import TrialResult, run_trial
+from feedline_loader.engines.cuda_driver import Gpu
 from feedline_loader.engines.dali.nvjpeg import nvjpeg_decodes_crops, nvjpeg_version
 from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_protocol.errors import ServerError
@@ -51,8 +52,11 @@ def run_acceptance(
         config, fallbacks = check_config(DeviceConfig(available_cores(), gpu))
     except ServerError as error:
         return [Finding("Start-up check", "problem", str(error))]
-    findings = [Finding("Start-up check", "problem", warning) for warning in fallbacks]
-    findings = findings or [Finding("Start-up check", "ok", "passed with no fallback")]
+    card = "none; the CPU stands in" if gpu is None else f"gpu:{gpu}, {Gpu(gpu).name}"
+    findings = [Finding("Tested GPU", "ok", card)]
+    findings += [Finding("Start-up check", "problem", warning) for warning in fallbacks]
+    if not fallbacks:
+        findings.append(Finding("Start-up check", "ok", "passed with no fallback"))
     findings += [_check_nvjpeg(), *_check_forms(config)]
     with tempfile.TemporaryDirectory(prefix="feedline-doctor-") as folder:
         photos = f"{folder}/photos"

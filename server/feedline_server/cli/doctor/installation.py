@@ -177,9 +177,13 @@ def _check_engine(device: str, has_gpu: bool, install_fix: str) -> list[Finding]
 
 def _start_engine(device: str) -> tuple[str, str, tuple[str, ...]]:
     from feedline_loader.engines.select import choose_engine
+    from feedline_server.supervisor.plan import find_gpus
 
-    engine, reason = choose_engine(device, "auto", 1)
-    return engine.name, reason, engine.warnings
+    gpus, kind = find_gpus(device), device.partition(":")[0]
+    devices = [device] if gpus is None else [f"{kind}:{index}" for index in gpus] or [kind]
+    engines, reasons = zip(*(choose_engine(each, "auto", 1) for each in devices), strict=True)
+    warnings = tuple(warning for engine in engines for warning in engine.warnings)
+    return "+".join(engine.name for engine in engines), reasons[0], warnings
 
 
 def _check_shared_memory() -> Finding:
