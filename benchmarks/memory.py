@@ -1,8 +1,8 @@
 """The memory (PSS) of a client and its server over many epochs of `imagenet_train`.
 
 Usage: python benchmarks/memory.py PHOTOS. The exit status is 1 if it is too high or grows.
-With --large it measures the server alone (RSS) on 12-megapixel photos: its peak, and what is left
-two minutes after the client has gone.
+With --large it measures the server alone (RSS) on 12-megapixel photos, half of them in portrait
+orientation: its peak, and what is left two minutes after the client has gone.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def status_mb(server: Server, name: str) -> float:
 
 
 def check_large(photos: str, scratch: Path, engine: str) -> dict[str, bool]:
-    mosaics = find_jpegs(write_mosaics(find_jpegs(photos), scratch / "mosaics"))
+    mosaics = find_jpegs(write_mosaics(find_jpegs(photos), scratch / "mosaics", turned=8))
     folder = write_copies(mosaics, scratch / "large", 2 * LARGE_BATCH_SIZE)
     checks = {}
     flags = ("--threads", "2", "--engine", engine)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
@@ -60,14 +60,20 @@ def write_small(jpegs: Sequence[Path], folder: Path, suffix: str, count: int = 1
     return _flushed(folder)
 
 
-def write_mosaics(jpegs: Sequence[Path], folder: Path, count: int = 16) -> Path:
-    """12-megapixel mosaics of real photos enlarged 1.5 times: about 4 MB each, as from a phone."""
+def write_mosaics(jpegs: Sequence[Path], folder: Path, count: int = 16, turned: int = 0) -> Path:
+    """12-megapixel mosaics of real photos enlarged 1.5 times: about 4 MB each, as from a phone.
+
+    The first `turned` of them are in portrait orientation, by their EXIF data.
+    """
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
     for number in range(count):
         mosaic = Image.new("RGB", (4000, 3000))
         for tile in range(25):
             photo = Image.open(jpegs[(25 * number + tile) % len(jpegs)]).convert("RGB")
             mosaic.paste(photo.resize((800, 600)), (tile % 5 * 800, tile // 5 * 600))
-        mosaic.save(_path_in_class(folder, number, "jpg"), quality=92)
+        path = _path_in_class(folder, number, "jpg")
+        mosaic.save(path, quality=92, exif=exif if number < turned else b"")
     return _flushed(folder)
 
 
