@@ -8,6 +8,7 @@ GPU in the next batch, and `lose-always` loses any GPU in every batch.
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 COUNT = 2
@@ -56,9 +57,11 @@ def _install_engine(folder):
             def run_or_fail(job, outputs):
                 # Opening a recipe runs jobs of one image, which must pass.
                 if len(job) > 1:
-                    once = folder / f"lose-{self._index}"
-                    self._is_lost |= once.exists() or (folder / "lose-always").exists()
-                    once.unlink(missing_ok=True)
+                    with suppress(FileNotFoundError):
+                        (folder / f"lose-{self._index}").unlink()
+                        self._is_lost = True
+                    if (folder / "lose-always").exists():
+                        self._is_lost = True
                 if self._is_lost:
                     cuda_driver.raise_if_gpu_lost("CUDA_ERROR_ILLEGAL_ADDRESS")
                 return run(job, outputs)

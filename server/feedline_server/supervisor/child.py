@@ -21,6 +21,7 @@ def main(descriptor: int) -> NoReturn:
     recipes = {name: Recipe.from_dict(each) for name, each in assignment.named_recipes.items()}
     try:
         status = serve(options, lambda _: None, lambda: link.reply.should_stop, recipes, link)
+        link.report()  # The supervisor keeps the final counts.
     except FeedlineError as error:
         link.report(str(error))
         status = 2

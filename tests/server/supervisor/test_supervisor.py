@@ -9,6 +9,7 @@ import tempfile
 import urllib.error
 import urllib.request
 import warnings
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,10 @@ from feedline import FeedlineWarning, Loader, ServerError, presets
 from feedline._transport import server_pool, session
 from feedline._transport.discovery import ConnectionOptions
 from feedline._transport.query import fetch_status
+from feedline_server.monitoring.metrics import MetricsServer
 from feedline_server.net.auth import Keyring
+from feedline_server.net.supervisor_link import Assignment, Reply
+from feedline_server.supervisor.process import SupervisedProcess
 from support import fake_cards
 from support.batches import fingerprints
 from support.servers import FEEDLINE, Server, eventually
@@ -242,6 +246,28 @@ def test_no_process_outlives_the_supervisor(cards, photos, recipe, number, statu
                 drained = {line["gpu"] for line in lines if line["message"].startswith("Draining")}
                 assert drained == {0, 1}
                 assert list(Path(folder).iterdir()) == []
+
+
+def test_a_server_that_lost_its_gpu_is_unhealthy():
+    with closing(MetricsServer("127.0.0.1", 0)) as metrics:
+        metrics.update({"draining": True, "failure": "gpu lost"})
+        assert metrics.health() == "gpu lost"
+
+
+def test_a_process_that_hangs_is_killed():
+    assignment = Assignment(0, {"device": "cpu"}, {}, None, {}, (), "", None)
+    with closing(SupervisedProcess(assignment, lambda: Reply(None, False))) as process:
+
+        def state_after(seconds):
+            process.watch(seconds)
+            return process.state
+
+        process.start()
+        eventually(lambda: state_after(0) == "serving")
+        os.kill(process.describe()["pid"], signal.SIGSTOP)
+        eventually(lambda: state_after(11) == "stuck")
+        eventually(lambda: state_after(11) == "down")
+        assert "ended by signal 9" in process.error
 
 
 def test_a_private_server_follows_the_trainers_gpu_and_is_restarted_when_it_loses_it(
