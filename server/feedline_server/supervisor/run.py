@@ -145,6 +145,7 @@ class Supervisor:
         is_down = not self._is_draining and all(each.state != "serving" for each in processes)
         self._status = {
             **combine([process.status for process in processes if process.status], earlier),
+            "hw_decoder_load": self._options.hw_decoder_load,
             "draining": self._is_draining,
             "failure": "starting" if not self._is_ready else "down" if is_down else None,
             "named_recipes": list(self._named_recipes),

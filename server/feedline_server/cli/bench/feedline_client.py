@@ -75,7 +75,7 @@ class FeedlineLoader(TimedLoader):
         return next(next(self._streams))[self._field]
 
     def details(self) -> dict[str, Any]:
-        stats = self._loaders[0].stats()
+        stats, status = self._loaders[0].stats(), self._status()
         # The pauses between rounds must not count as time spent in a trainer.
         bottleneck, sentence = find_bottleneck(stats["seconds"] | {"trainer": 0})
         seconds = {stage: stats["seconds"][stage] for stage in _STAGES if stage in stats["seconds"]}
@@ -85,7 +85,9 @@ class FeedlineLoader(TimedLoader):
             "verdict": sentence,
             "engine": stats["engine"],
             "transport": stats["transport"],
-            "threads": self._status()["threads"],
+            "threads": status["threads"],
+            # Older servers do not report it.
+            "hw_decoder_load": status.get("hw_decoder_load"),
             "samples": self._loaders[0].num_samples,
         }
 

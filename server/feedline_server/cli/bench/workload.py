@@ -49,6 +49,7 @@ class Workload:
     scratch: Path
     threads: int = 1
     gpu: int | None = None
+    hw_decoder_load: float | None = None
 
     @property
     def is_training(self) -> bool:
@@ -63,14 +64,15 @@ class Workload:
         return self.data
 
     def match_server(self, details: dict[str, Any]) -> "Workload":
-        """A copy that uses the thread count and the device reported in Feedline's `details`."""
+        """A copy that uses the threads, device and decoder load given in Feedline's `details`."""
         if details["samples"] != self.samples:
             raise BenchError(
                 f"The server finds {details['samples']:,} samples, but this machine finds "
                 f"{self.samples:,}. Give a path that refers to the same data on both."
             )
         _, on_gpu, gpu = details["engine"].partition("gpu:")
-        return replace(self, threads=details["threads"], gpu=int(gpu) if on_gpu else None)
+        settings = {name: details[name] for name in ("threads", "hw_decoder_load")}
+        return replace(self, gpu=int(gpu) if on_gpu else None, **settings)
 
 
 def workload_for(recipe: Recipe, scratch: Path) -> Workload:

@@ -3,15 +3,19 @@
 import importlib.util
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from nvidia.dali import Pipeline, fn
 from PIL import Image
 
 from feedline import FeedlineError, presets
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
+from feedline_server.cli.bench.baselines import dali
 from feedline_server.cli.bench.workload import workload_for
+from support.fake_gpu import install_fake_gpu
 
 # Runs in its own process, as a baseline does in a benchmark.
 CHECK = """
@@ -73,6 +77,21 @@ def test_a_baseline_gives_the_same_pixels_from_each_kind_of_source(name, package
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.count("checked") == 2 * len(sources)
+
+
+@pytest.mark.parametrize(("source", "load"), [("photos", 0.12), ("data.tfrecord", None)])
+def test_dali_on_a_gpu_gets_the_servers_decoder_load_and_size_hints(
+    data, tmp_path, monkeypatch, source, load
+):
+    install_fake_gpu(monkeypatch)
+    monkeypatch.setattr(dali, "Pipeline", lambda *a, **k: Pipeline(*a, **k | {"device_id": None}))
+    server = {"samples": 6, "engine": "dali-gpu:0", "threads": 1, "hw_decoder_load": load}
+    workload = workload_for(presets.imagenet_eval(data / source, batch_size=4), tmp_path)
+    with patch.object(fn.decoders, "image", wraps=fn.decoders.image) as decoder:
+        assert len(dali.Baseline(workload.match_server(server)).next_batch()) == 4
+    options = decoder.call_args.kwargs
+    assert (options["device"], options["hw_decoder_load"]) == ("mixed", load)
+    assert (options["preallocate_height_hint"], options["preallocate_width_hint"]) == (60, 80)
 
 
 def test_a_recipe_that_baselines_cannot_reproduce_is_refused(data):

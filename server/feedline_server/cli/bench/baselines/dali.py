@@ -4,8 +4,10 @@ import os
 import tempfile
 from typing import Any
 
+import numpy as np
 from nvidia.dali import Pipeline, fn, tfrecord, types
 
+from feedline_loader.engines.dali.engine import MAX_SIZE_HINT
 from feedline_server.cli.bench.rounds import TimedLoader
 from feedline_server.cli.bench.workload import ImageFiles, Workload
 
@@ -19,6 +21,7 @@ class Baseline(TimedLoader):
     def __init__(self, workload: Workload) -> None:
         self.engine = "cpu" if workload.gpu is None else f"gpu:{workload.gpu}"
         self.threads = workload.threads
+        self._decoder = _decoder_options(workload)
         self._pipeline = Pipeline(
             batch_size=workload.batch_size,
             num_threads=workload.threads,
@@ -34,7 +37,7 @@ class Baseline(TimedLoader):
         self._pipeline.build()
 
     def transform(self, encoded: Any, workload: Workload) -> Any:
-        return _transform(encoded, workload)
+        return _transform(encoded, workload, self._decoder)
 
     def next_batch(self) -> Any:
         return self._pipeline.run()[0]
@@ -58,8 +61,24 @@ def _read(workload: Workload) -> Any:
     return features[data.image_key], features[data.label_key]
 
 
-def _transform(encoded: Any, workload: Workload) -> Any:
-    decoder = {"device": "cpu" if workload.gpu is None else "mixed", "output_type": types.RGB}
+def _decoder_options(workload: Workload) -> dict[str, Any]:
+    """On a GPU, the decoder gets the server's load, and size hints by the server's rule."""
+    if workload.gpu is None:
+        return {"device": "cpu", "output_type": types.RGB}
+    with Pipeline(workload.batch_size, num_threads=1, device_id=None, seed=0) as pipeline:
+        pipeline.set_outputs(fn.peek_image_shape(_read(workload)[0]))
+    shapes = np.array(pipeline.run()[0].as_tensor())
+    height, width, _ = shapes.max(axis=0).clip(max=MAX_SIZE_HINT).tolist()
+    return {
+        "device": "mixed",
+        "output_type": types.RGB,
+        "hw_decoder_load": workload.hw_decoder_load,
+        "preallocate_height_hint": height,
+        "preallocate_width_hint": width,
+    }
+
+
+def _transform(encoded: Any, workload: Workload, decoder: dict[str, Any]) -> Any:
     if workload.is_training:
         images = fn.decoders.image_random_crop(
             encoded, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3], **decoder
