@@ -55,6 +55,8 @@ class Engine(ABC):
     """Whether `Decode(reduced=True)` has any effect."""
     warnings: tuple[str, ...] = ()
     """What every trainer should be told: each fallback, and each option that has no effect."""
+    late_warning: str | None = None
+    """A fallback that began after the start. Each trainer is told with its next batch."""
     gpu_uuid: str | None = None
     """The UUID of the engine's GPU, in the form of `cuda_driver.Gpu.uuid`."""
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from feedline_loader.batch.builder import BuiltBatch, PendingBatch
+from feedline_loader.engines.base import Engine
 from feedline_loader.sources.base import Column
 from feedline_protocol import messages
 from feedline_protocol.columns import is_numeric
@@ -53,6 +54,7 @@ class RequestRunner:
     scheduler: Scheduler
     sharing: BatchSharing
     loop: Loop
+    engine: Engine
 
     def submit(self, request: BatchRequest) -> None:
         if not (session := request.session).is_closed:
@@ -72,8 +74,8 @@ class RequestRunner:
             except OSError:
                 self.sessions.close(session, "it stopped accepting shared memory")
                 return
-            if retired or allocator.shortage:
-                warnings = _warn_once(session, allocator.shortage)
+            if retired or allocator.shortage or self.engine.late_warning:
+                warnings = _warn_once(session, allocator.shortage, self.engine.late_warning)
                 reply = msgspec.structs.replace(reply, retired=retired, warnings=warnings)
         self.sessions.reply(session, reply, allocator.frames)
 
@@ -165,16 +167,20 @@ class _BatchWork:
         self.runner.loop.call_soon(partial(self.runner.send, self.request, reply, allocator))
 
 
-def _warn_once(session: Session, shortage: str | None) -> tuple[str, ...]:
-    if not shortage or session.warned_of_shortage:
-        return ()
-    session.warned_of_shortage = True
-    warning = (
-        f"Shared memory is short ({shortage}), so some batches are sent as ZeroMQ frames, which "
-        "is slower. Keep fewer batches, or give the server more memory."
-    )
-    log.warning(warning, extra={"is_in_reply": True})
-    return (warning,)
+def _warn_once(session: Session, shortage: str | None, from_engine: str | None) -> tuple[str, ...]:
+    warnings = []
+    if shortage and not session.warned_of_shortage:
+        session.warned_of_shortage = True
+        warnings.append(
+            f"Shared memory is short ({shortage}), so some batches are sent as ZeroMQ frames, "
+            "which is slower. Keep fewer batches, or give the server more memory."
+        )
+    if from_engine and not session.warned_of_engine:
+        session.warned_of_engine = True
+        warnings.append(from_engine)
+    for warning in warnings:
+        log.warning(warning, extra={"is_in_reply": True})
+    return tuple(warnings)
 
 
 def _pack(

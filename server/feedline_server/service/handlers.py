@@ -60,7 +60,9 @@ class Service:
         self._heap = HeapTrimmer()
         self._served = 0
         self._sharing = BatchSharing(self.options.share_window)
-        self._runner = RequestRunner(self._sessions, self._scheduler, self._sharing, self.loop)
+        self._runner = RequestRunner(
+            self._sessions, self._scheduler, self._sharing, self.loop, self.engine
+        )
         self._opens_in_progress = 0
         self.loop.watch(self.endpoint.socket, self._receive)
 
@@ -255,6 +257,7 @@ class Service:
             "failure": "gpu lost" if self.has_lost_gpu else None,
             "named_recipes": list(self.named_recipes),
             "threads": self.engine.threads,
+            "hw_decoder_load": self.options.hw_decoder_load,
             "uptime_seconds": time.monotonic() - self._started_at,
             **self._sessions.counter.status(),
             "batches_shared": self._sharing.batches_shared,

@@ -154,11 +154,12 @@ class SlotPool:
     def retire_idle(self, idle_seconds: float) -> None:
         with self._lock:
             while self._free and time.monotonic() - self._free[0].free_since > idle_seconds:
-                slot = self._free.pop(0)
+                # Drop the slot first: a GPU engine keeps its pages locked until it is collected.
+                mapping = self._free[0].mapping
+                self._retire(self._free.pop(0))
                 # Free the pages now, since the client unmaps the slot only at its next batch.
                 with contextlib.suppress(OSError):
-                    slot.mapping.madvise(mmap.MADV_REMOVE)
-                self._retire(slot)
+                    mapping.madvise(mmap.MADV_REMOVE)
 
     def close(self) -> None:
         """Retire all slots. A worker that is still writing keeps its mapping until it is done."""

@@ -3,12 +3,16 @@
 import os
 import signal
 import warnings
+from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import psutil
 import pytest
 
 from feedline import FeedlineWarning, Loader, presets
 from feedline._transport.shared_memory import SlotTable
+from support.servers import Server
 
 NO_KERNEL = "import sys; sys.modules['feedline_loader.engines.cpu._kernel'] = None"
 # A driver that reports a GPU on which DALI then fails.
@@ -16,6 +20,14 @@ BROKEN_GPU = """
 from feedline_loader.engines import select
 def fail(config): raise select.ServerError("DALI cannot run on the GPU")
 select.count_gpus, select.check_config = lambda: 1, fail
+"""
+FAKE_GPU_THAT_CANNOT_REGISTER = f"""
+import sys, pytest
+sys.path.append({str(Path(__file__).parents[2])!r})
+from feedline_loader.engines import select
+from support.fake_gpu import OUT_OF_MEMORY, install_fake_gpu
+install_fake_gpu(pytest.MonkeyPatch()).failures["cuMemHostRegister_v2"] = OUT_OF_MEMORY
+select.check_config = lambda config: (config, [])
 """
 NO_MEMFD = "from feedline_server.shared_memory import memfd; memfd._MFD_CLOEXEC = -1"
 # What conda's Python lacks.
@@ -91,6 +103,21 @@ def test_warnings_that_come_later_arrive_once_too(recipe, tmp_path):
     options = {"shared_memory": "1MB", "cache_dir": tmp_path / "file" / "cache", "device": "cpu"}
     with Loader(recipe, server_options=options) as loader:
         assert_one_each(warnings_of(lambda: list(loader)), "Shared memory is short", "index")
+
+
+@pytest.mark.slow
+def test_a_gpus_fallback_after_the_start_reaches_each_trainer_once(recipe, photos, change_server):
+    change_server(FAKE_GPU_THAT_CANNOT_REGISTER)
+    with (
+        Server(photos, "--device", "gpu") as shared,
+        Loader(recipe, shared.address) as first,
+        Loader(recipe, shared.address) as second,
+        Loader(recipe, server_options={"device": "gpu"}) as private,
+    ):
+        assert warnings_of(lambda: (len(first), len(private))) == []
+        for loader in (first, second, private):
+            messages = warnings_of(partial(list, chain(loader, loader)))
+            assert_one_each(messages, "copied from the GPU more slowly")
 
 
 @pytest.mark.slow

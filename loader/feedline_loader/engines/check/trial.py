@@ -54,13 +54,13 @@ def _compare_batches(config: DeviceConfig, batches: list[list[str]]) -> list[Dif
     # Shared memory, like a slot, and large enough for either output.
     slot = np.frombuffer(mmap.mmap(-1, _BATCH_SIZE * _CROP**2 * 3 * 4), np.uint8)
     runners = engine.new_runner(), engine.new_runner()
-    differences, known_warnings = [], len(engine.warnings)
+    differences = []
     for forms in batches:
         print(_BATCH_MARK, flush=True)
         differences.append(_compare_batch(forms, *runners, slot))
     # An engine that had to fall back on its own has not proved these settings.
-    if fallbacks := engine.warnings[known_warnings:]:
-        raise ServerError(fallbacks[0])
+    if engine.late_warning:
+        raise ServerError(engine.late_warning)
     return differences
 
 

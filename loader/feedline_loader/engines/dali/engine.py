@@ -1,6 +1,5 @@
 """The DALI engine, which runs every step in a DALI graph, on a GPU or on the CPU."""
 
-import logging
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +12,13 @@ from feedline_loader.engines.cuda_driver import Gpu
 from feedline_loader.engines.dali.decoding import DaliDecodingEngine, ProbeDecoder, decoded_bytes
 from feedline_loader.engines.dali.download import Downloader
 from feedline_loader.engines.dali.graph import graph_results_on_gpu, run_graph
-from feedline_loader.engines.dali.nvjpeg import nvjpeg_decodes_crops
-from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
+from feedline_loader.engines.dali.nvjpeg import old_nvjpeg_warning
+from feedline_loader.engines.dali.pipelines import (
+    DeviceConfig,
+    OutOfMemory,
+    PipelinePool,
+    drop_idle_pipelines,
+)
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY, DecodeMemory, split_rows
 from feedline_loader.engines.scanner import Scanner
 from feedline_loader.images.splicing import Spliced, splice
@@ -27,9 +31,7 @@ _MAX_HEAP_BYTES = 24 << 20
 # Each thread of a GPU's decoder takes 16 MiB of GPU memory and 16 MiB of pinned memory.
 _MAX_THREADS_PER_GPU_PIPELINE = 8
 # One panorama and one tall scan must not make the decoder allocate for a huge square.
-_MAX_SIZE_HINT = 4096
-
-_log = logging.getLogger(__name__)
+MAX_SIZE_HINT = 4096
 
 
 class DaliEngine(DaliDecodingEngine):
@@ -40,8 +42,8 @@ class DaliEngine(DaliDecodingEngine):
         decode_memory: int = DEFAULT_DECODE_MEMORY,
     ) -> None:
         self._gpu = gpu = None if config.gpu is None else Gpu(config.gpu)
-        if gpu and not nvjpeg_decodes_crops():
-            config = replace(config, decodes_crops=False)
+        if gpu and config.decodes_crops and (warning := old_nvjpeg_warning()):
+            config, self.warnings = replace(config, decodes_crops=False), (warning,)
         self.name = f"dali-gpu:{config.gpu}" if gpu else "dali-cpu"
         self.threads = config.threads
         self.config = config
@@ -53,6 +55,7 @@ class DaliEngine(DaliDecodingEngine):
         self._scanner = Scanner(store, ThreadPoolExecutor(self.threads, thread_name_prefix="scan"))
         self._memory = DecodeMemory(decode_memory)
         self._probe = ProbeDecoder(config.decodes_crops, self._memory)
+        self._gives_size_hints = gpu is not None
         self._downloader = Downloader(gpu, self._warn) if gpu and config.registers_slots else None
 
     def new_runner(self) -> Runner:
@@ -62,6 +65,7 @@ class DaliEngine(DaliDecodingEngine):
             if job.decode:
                 if self._gpu:
                     self._probe.prepare(job.decode)
+                if self._gives_size_hints:
                     pool.config = _with_size_hint(pool.config, job.sizes)
                 job = self._scan_and_splice(job, job.decode.exif)
             row_bytes = decoded_bytes(job, job.window_to_decode(), self.config)
@@ -93,6 +97,21 @@ class DaliEngine(DaliDecodingEngine):
     def _run_chunk(
         self, pool: PipelinePool, job: ImageJob, outputs: dict[str, Output], size: int
     ) -> None:
+        try:
+            return self._run_once(pool, job, outputs, size)
+        except OutOfMemory:
+            if self._gpu is None:
+                raise
+        # Another recipe's pipelines may hold the memory, as when validation follows training. Or
+        # the size hint may be too large, because one large image sets it for all later pipelines.
+        drop_idle_pipelines(0)
+        self._gives_size_hints = False
+        pool.config = replace(pool.config, size_hint=(0, 0))
+        return self._run_once(pool, job, outputs, size)
+
+    def _run_once(
+        self, pool: PipelinePool, job: ImageJob, outputs: dict[str, Output], size: int
+    ) -> None:
         with self._running, self._memory.reserve(size):
             if self._downloader is None:
                 run_graph(pool, job, outputs)
@@ -112,13 +131,12 @@ class DaliEngine(DaliDecodingEngine):
         return max(math.ceil(len(job) / parts), 4 * self.threads)
 
     def _warn(self, warning: str) -> None:
-        _log.warning(warning)
-        self.warnings += (warning,)
+        self.late_warning = warning
 
 
 def _with_size_hint(config: DeviceConfig, sizes: Sizes) -> DeviceConfig:
     """The config for later pipelines, with the largest height and width that were seen so far."""
-    height, width = np.clip(sizes.max(axis=0), config.size_hint, _MAX_SIZE_HINT).tolist()
+    height, width = np.clip(sizes.max(axis=0), config.size_hint, MAX_SIZE_HINT).tolist()
     return replace(config, size_hint=(height, width))
 
 

@@ -18,6 +18,18 @@ def nvjpeg_decodes_crops() -> bool:
     return version is not None and version >= _FIRST_TO_DECODE_CROPS
 
 
+def old_nvjpeg_warning() -> str | None:
+    """What to tell trainers if nvJPEG cannot decode crops."""
+    if nvjpeg_decodes_crops():
+        return None
+    version = ".".join(map(str, nvjpeg_version() or ["unknown"]))
+    return (
+        f"Crop-only decoding is off, because it needs nvJPEG 13.2, and this one's version is "
+        f"{version}. Images are decoded first and then cropped, which is slower. With a CUDA 13 "
+        "driver, install the 'server' extra and upgrade nvidia-nvjpeg."
+    )
+
+
 @cache
 def nvjpeg_version() -> tuple[int, int] | None:
     """None if the library is not found. DALI goes on to use the copy that this function loads."""

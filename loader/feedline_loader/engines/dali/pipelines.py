@@ -39,10 +39,10 @@ _build_lock = threading.Lock()
 _pools: "weakref.WeakSet[PipelinePool]" = weakref.WeakSet()
 _pools_lock = threading.Lock()
 # DALI raises the same exception type for a resource failure as for a bad image, so only the message
-# tells them apart.
+# tells them apart. Statuses 5 and 15 are allocator failures in nvImageCodec and in its extensions.
 _OUT_OF_MEMORY = re.compile(
     r".*(bad_alloc|Can't allocate|CUDA allocation|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|cudaErrorMemoryAllocation|nvImageCodec failure: '#5').*"
+    r"|cudaErrorMemoryAllocation|nvImageCodec failure: '#1?5').*"
 )
 _CUDA_ERROR = re.compile(r"CUDA \w+ API error.*")
 DALI_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -148,15 +148,6 @@ class PipelinePool:
 
     def run_on_device(self, define: DefineGraph, inputs: Inputs, key: Hashable) -> Sequence[Any]:
         """Like `run`, but returns DALI's own batches, which may be on a GPU."""
-        try:
-            return self._run_once(define, inputs, key)
-        except OutOfMemory:
-            # Another recipe's pipelines may hold the memory, as when validation follows training.
-            if self.config.gpu is None or not drop_idle_pipelines(0):
-                raise
-        return self._run_once(define, inputs, key)
-
-    def _run_once(self, define: DefineGraph, inputs: Inputs, key: Hashable) -> Sequence[Any]:
         idle = self._idle.setdefault(key, deque())
         pipeline = self._reuse_or_build(idle, define, inputs)
         try:

@@ -1,5 +1,6 @@
 """The GPU engine's own code, run on the CPU with a fake driver. Nothing here shows a GPU result."""
 
+import ctypes
 import itertools
 import mmap
 import threading
@@ -75,6 +76,11 @@ def on_cpu(job):
     return run(DaliEngine(DeviceConfig(1)).new_runner(), job)
 
 
+def size_hint_of(pipeline):
+    (hints,) = [op._op._init_args for op in pipeline._ops if "decoders" in op._op.schema.Name()]
+    return hints["preallocate_height_hint"], hints["preallocate_width_hint"]
+
+
 def slot_pool():
     return SlotPool(SharedMemoryBudget(1 << 30), channel=None)
 
@@ -123,9 +129,12 @@ def test_many_parameters_are_packed_into_few_inputs_and_change_no_pixel(recipe, 
     ("version", "decodes_crops"),
     [((12, 4), False), ((13, 1), False), ((13, 2), True), (None, False)],
 )
-def test_an_old_nvjpeg_decodes_whole_images(monkeypatch, version, decodes_crops):
+def test_an_old_nvjpeg_decodes_whole_images_and_warns(monkeypatch, version, decodes_crops):
     monkeypatch.setattr(nvjpeg, "nvjpeg_version", lambda: version)
-    assert gpu_engine().config.decodes_crops == decodes_crops
+    engine = gpu_engine()
+    assert engine.config.decodes_crops == decodes_crops
+    assert ("needs nvJPEG 13.2" in "".join(engine.warnings)) != decodes_crops
+    assert not gpu_engine(decodes_crops=False).warnings
     assert DaliEngine(DeviceConfig(1)).config.decodes_crops
 
 
@@ -147,10 +156,15 @@ def test_the_size_hint_is_the_largest_image_seen_up_to_a_limit(builds):
     for files, expected in [(JPEGS, (125, 200)), ([panorama], (125, 4096))]:
         drop_idle_pipelines(0)
         run(runner, job_for(TRAIN, files))
-        (hints,) = [
-            op._op._init_args for op in builds[-1]._ops if "decoders" in op._op.schema.Name()
-        ]
-        assert (hints["preallocate_height_hint"], hints["preallocate_width_hint"]) == expected
+        assert size_hint_of(builds[-1]) == expected
+
+
+def test_a_size_hint_that_does_not_fit_in_memory_is_left_out(builds):
+    job = job_for(TRAIN)
+    with failing("build", MemoryError("Can't allocate 64 bytes on device 0."), times=1):
+        outputs = run(gpu_engine().new_runner(), job)
+    assert size_hint_of(builds[-1]) == (0, 0)
+    np.testing.assert_equal(outputs, on_cpu(job))
 
 
 def test_a_slot_is_registered_once_and_gets_one_copy_per_batch(driver):
@@ -174,6 +188,17 @@ def test_a_slot_is_unregistered_after_its_last_use_and_before_it_is_unmapped(dri
     del outputs
     assert not driver.registered
     assert not driver.unregistered_too_late
+
+
+def test_an_idle_slot_is_unregistered_before_its_pages_are_freed(driver):
+    pool, first_bytes = slot_pool(), []
+    allocator = BatchAllocator(pool)
+    outputs = run(gpu_engine().new_runner(), job_for(TRAIN), allocator.allocate)
+    expected = outputs.pop("image").tobytes()[:64]
+    allocator.free_unsent(batch_failed=True)
+    driver._cuMemHostUnregister = lambda address: first_bytes.append(ctypes.string_at(address, 64))
+    pool.retire_idle(-1)
+    assert first_bytes == [expected]
 
 
 def test_any_array_over_a_mapping_counts_as_a_slot_as_in_the_start_up_check(driver):
@@ -204,8 +229,8 @@ def test_if_registering_fails_the_copy_is_ordinary_with_one_warning(driver):
     runner, expected = engine.new_runner(), on_cpu(job)
     for _ in range(2):
         np.testing.assert_equal(run(runner, job, BatchAllocator(pool).allocate), expected)
-    (warning,) = engine.warnings
-    assert "CUDA_ERROR_OUT_OF_MEMORY" in warning
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in engine.late_warning
+    assert driver.calls.count("cuMemHostRegister_v2") == 1
 
 
 def test_the_next_batch_runs_on_the_same_pipeline_while_one_is_being_copied(driver, builds):
@@ -278,6 +303,7 @@ def test_a_failure_on_images_that_the_cpu_decodes_is_blamed_on_the_gpu(builds, m
     [
         (MemoryError("Can't allocate 64 bytes on device 0."), ServerError, "Lower batch_size"),
         (RuntimeError("nvImageCodec failure: '#5'"), ServerError, "Lower batch_size"),
+        (RuntimeError("nvImageCodec failure: '#15'"), ServerError, "Lower batch_size"),
         (RuntimeError("CUDA runtime API error cudaErrorIllegalAddress (700)"), GpuLost, "restart"),
         (RuntimeError("CUDA driver API error CUDA_ERROR_LAUNCH_FAILED (719)"), GpuLost, "restart"),
         (RuntimeError("CUDA runtime API error cudaErrorInvalidValue (1)"), ServerError, "doctor"),
