@@ -17,6 +17,9 @@ from feedline_protocol.finishing import Apply, Finishing
 Box = tuple[int, int, int, int]
 """Top, left, bottom, right. The bottom and right edges are exclusive."""
 
+_Shape = tuple[int, int, int]
+"""An image's channels, height and width."""
+
 
 class Erase(msgspec.Struct, frozen=True, omit_defaults=True, tag="erase"):
     """Overwrite a box of one row's image, with `value` or with noise."""
@@ -54,6 +57,26 @@ class Finisher:
     edits: tuple[Edit, ...] = ()
     noise: Sequence[Any] = ()
 
+    def check(self, pixels: Column) -> None:
+        """Raise ValueError unless this fits `pixels`.
+
+        NumPy and PyTorch would silently clip a box, wrap an index or broadcast an array.
+        """
+        is_stacked = isinstance(pixels, np.ndarray)
+        batches = [np.asarray(pixels)] if is_stacked else [np.asarray(row)[None] for row in pixels]
+        shapes = [shape for batch in batches for shape in [self._image_shape(batch)] * len(batch)]
+        is_uint8 = self.finishing is None and batches[0].dtype == np.uint8
+        for edit in self.edits:
+            if isinstance(edit, Erase):
+                fits = 0 <= edit.row < len(shapes)
+                fits = fits and self._can_erase(edit, shapes[edit.row], is_uint8)
+            elif isinstance(edit, Paste):
+                fits = is_stacked and _is_inside(edit.box, shapes[0])
+            else:
+                fits = is_stacked and 0 <= edit.weight <= 1
+            if not fits:
+                raise ValueError(f"{edit!r:.200} does not fit the images")
+
     def finish(
         self, pixels: Column, allocate: Callable[..., NDArray[Any]], apply: Apply | None = None
     ) -> Column:
@@ -77,6 +100,35 @@ class Finisher:
             if not isinstance(edit, Erase) or edit.row == row
         )
         return replace(self, edits=edits)
+
+    def _image_shape(self, batch: NDArray[Any]) -> _Shape:
+        """Raises ValueError unless the batch holds images that `finishing` is meant for."""
+        types = (np.uint8,) if self.finishing else (np.uint8, np.float16, np.float32)
+        if batch.ndim != 4 or batch.dtype not in types:
+            raise ValueError(f"an array of {batch.dtype} {batch.shape} is not a batch of pixels")
+        _, channels, height, width = (batch if self.planar else batch.transpose(0, 3, 1, 2)).shape
+        if finishing := self.finishing:
+            tables = len(finishing.table) / (256 * np.dtype(finishing.dtype).itemsize)
+            counts = {len(finishing.scale), len(finishing.shift), tables}
+            if counts != {channels} or finishing.planar != self.planar:
+                raise ValueError(f"the normalization is not for images of shape {batch.shape[1:]}")
+        return channels, height, width
+
+    def _can_erase(self, edit: Erase, shape: _Shape, is_uint8: bool) -> bool:
+        if not _is_inside(edit.box, shape):
+            return False
+        if edit.noise is None:
+            is_in_range = not is_uint8 or all(0 <= value <= 255 for value in edit.value)
+            return is_in_range and len(edit.value) in (1, shape[0])
+        if is_uint8 or not 0 <= edit.noise < len(self.noise):
+            return False
+        (top, left, bottom, right), noise = edit.box, np.asarray(self.noise[edit.noise])
+        return noise.dtype == np.float32 and noise.shape == (shape[0], bottom - top, right - left)
+
+
+def _is_inside(box: Box, shape: _Shape) -> bool:
+    (top, left, bottom, right), (_, height, width) = box, shape
+    return 0 <= top <= bottom <= height and 0 <= left <= right <= width
 
 
 def apply_edit(edit: Edit, images: Any, planar: bool, noise: Sequence[NDArray[Any]]) -> None:

@@ -255,6 +255,15 @@ class ServerSession:
             self._use_shared_memory = False
             self._send_hello()
             return None
+        except (LookupError, TypeError, ValueError) as error:
+            # Fail the request, because retrying it on the only server might never end.
+            if request := self.requests.pop(reply.id, None):
+                message = (
+                    f"The server at {self.address} sent a malformed batch: {error!r}. Check that "
+                    "it is an unmodified Feedline server, and restart it."
+                )
+                resolve_future(request.future, ProtocolError(message))
+            return None
         if not (request := self.requests.pop(reply.id, None)):
             return None
         server_seconds = batch.seconds.pop("server", 0.0)

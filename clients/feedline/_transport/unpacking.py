@@ -68,6 +68,7 @@ def unpack(
     server: str,
     opened: messages.Opened,
 ) -> ReceivedBatch:
+    """Raises LookupError, TypeError or ValueError if the reply contradicts itself."""
     used_slots: list[MappedSlot] = []
 
     def read(column: messages.WireColumn) -> Any:
@@ -91,6 +92,8 @@ def unpack(
     for name, field in reply.edited.items():
         noise = read(field.noise) if field.noise else ()
         compact[name] = Finisher(field.finishing, field.planar, field.edits, noise)
+    for name, finisher in compact.items():
+        finisher.check(columns[name])
     if slots is not None:
         slots.retire(reply.retired)
     return ReceivedBatch(
