@@ -520,13 +520,14 @@ class Loader:
             return self._indexed
 
     def _make_prefetcher(self, ranks: Ranks) -> Prefetcher:
+        upload = self._uploader()  # First, because it settles which GPU `_gpu_uuid` names.
         pool, order = self._connect(), self._order()
         collate = self._collator(
             self.recipe,
             unbatched=self.recipe.batch_size is None and self._uses_recipe_batch_size(),
             collate_fn=self.collate_fn,
             transform=self.transform,
-            upload=self._uploader(),
+            upload=upload,
         )
         schedule: Schedule
         if self._batch_sampler is None:

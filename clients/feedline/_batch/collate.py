@@ -21,7 +21,7 @@ Output = str | Sequence["Output"] | Set[str] | Mapping[str, "Output"]
 """Field names in the structure that the trainer wants. A set stands for a dict of those fields."""
 
 Upload = Callable[[Any, Sequence[MappedSlot]], Any]
-"""Moves a batch to a device. It is also given the shared memory that the batch arrived in."""
+"""Moves a batch to a device. It is also given the batch's slots, which it may pin."""
 
 ROW_ATTRIBUTES = ("ids", "names", "mask")
 _ARRAYS = (np.ndarray, np.generic)
@@ -75,14 +75,17 @@ class Collator:
         return bool(self.collate_fn or self.transform or self.upload)
 
     def __call__(self, step: Step, reply: ReceivedBatch) -> Any:
+        has_user_code = bool(self.collate_fn or self.transform)
         is_unstacked = any(isinstance(reply.columns[name], list) for name in reply.compact)
-        if self.unbatched or self.collate_fn or self.transform or is_unstacked or not self.upload:
+        if self.unbatched or has_user_code or is_unstacked or not self.upload:
             reply = reply.finished()
         batch = self._collate(step, reply)
         if self.transform and batch is not SKIPPED:
             batch = self.transform(batch)
         if self.upload and batch is not SKIPPED:
-            batch = self.upload(batch, reply.slots)
+            # Slots that user code sees must stay unpinned. Otherwise a non-blocking copy that the
+            # code starts could still be reading a slot when the server reuses it.
+            batch = self.upload(batch, () if has_user_code else reply.slots)
         return batch
 
     def _collate(self, step: Step, reply: ReceivedBatch) -> Any:

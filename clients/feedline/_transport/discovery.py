@@ -56,6 +56,8 @@ class ConnectionOptions:
     None means yes, unless they arrive through shared memory and stay on the CPU.
     """
     normalizes_on_device: bool = False
+    edits_on_device: bool = False
+    """Whether the adapter also erases and mixes compact images."""
     working_folder: str = field(default_factory=os.getcwd)
 
     @property

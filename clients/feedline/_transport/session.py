@@ -121,7 +121,7 @@ class ServerSession:
         compact = self._options.compact
         if compact is None:
             compact = self._slots is None or self._options.normalizes_on_device
-        edits, released = compact and self._options.normalizes_on_device, self._released_slots()
+        edits, released = compact and self._options.edits_on_device, self._released_slots()
         message = messages.Fetch(next(self._ids), request.rows, released, compact, edits)
         request.sent_at = time.perf_counter()
         try:

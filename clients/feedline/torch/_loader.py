@@ -89,7 +89,11 @@ class Loader(feedline.Loader):
         is_unbatched = self.recipe.batch_size is None and self._uses_recipe_batch_size()
         is_needed_on_host = self.collate_fn or self.transform or is_unbatched
         on_device = self._has_uploader() and not is_needed_on_host
-        self._options = replace(self._options, normalizes_on_device=on_device)
+        # A device that compiles its work, as XLA does, would compile again for every new box.
+        can_edit = self.device is not None and self.device.type in ("cuda", "cpu")
+        self._options = replace(
+            self._options, normalizes_on_device=on_device, edits_on_device=on_device and can_edit
+        )
         self.trained_steps: int | None = None
         """If set, the default for the `steps` argument of `state_dict()`."""
         self._ignore_set_epoch = False
@@ -159,7 +163,12 @@ class Loader(feedline.Loader):
         return Uploader(self.device) if self.device and self._has_uploader() else None
 
     def _gpu_uuid(self) -> str | None:
-        if self.device is None or self.device.type != "cuda" or not torch.cuda.is_available():
+        if self.device is None or self.device.type != "cuda":
+            return None
+        # A script may read `classes` before it forks its ranks or calls `torch.cuda.set_device`.
+        # Asking now would break the fork, and name GPU 0 on every rank.
+        index: int | None = self.device.index
+        if index is None and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return None
         try:
             return str(torch.cuda.get_device_properties(self.device).uuid)

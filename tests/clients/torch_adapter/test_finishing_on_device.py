@@ -81,6 +81,13 @@ def test_only_uint8_pixels_and_labels_travel(photos, server):
         assert loader.stats()["frame_bytes"] == 24 * (72 * 80 * 3 + 3 * 4)
 
 
+def test_the_server_erases_and_mixes_for_other_kinds_of_device(photos, server):
+    recipe = recipe_of(photos, CROP, NORMALIZE, ops.RandomErasing(), MIX)
+    with Loader(recipe, server, shared_memory=False, device="meta") as loader:
+        assert all(batch["image"].is_meta for batch in loader)
+        assert loader.stats()["frame_bytes"] == 24 * (72 * 80 * 3 + 3) * 4
+
+
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_much_noise_in_grey_images_with_padded_batches(photos, server, shared_memory):
     steps = [ops.Resize((200, 200)), ops.Normalize(0.5, 0.2), ops.RandomErasing(1, value="random")]

@@ -35,6 +35,11 @@ class FakeCuda:
         self.staged_bytes = []
         self.running_copies = []
         self.faults = []
+        self.is_started = False
+
+    def start(self, result):
+        self.is_started = True
+        return result
 
     def cudaHostRegister(self, address, size, flags):
         if len(self.registrations) >= self.allowed_registrations:
@@ -93,8 +98,9 @@ def cuda(monkeypatch):
     stream = SimpleNamespace(record_event=fake.event, wait_event=lambda event: None)
     replacements = {
         "is_available": lambda: True,
-        "current_device": lambda: 0,
-        "get_device_properties": lambda device: SimpleNamespace(uuid=UUID),
+        "is_initialized": lambda: fake.is_started,
+        "current_device": lambda: fake.start(0),
+        "get_device_properties": lambda device: fake.start(SimpleNamespace(uuid=UUID)),
         "device": nullcontext,
         "stream": nullcontext,
         "Stream": lambda device: stream,
@@ -158,6 +164,14 @@ def test_a_failure_to_pin_gives_one_warning_and_the_same_batches(cuda, recipe, s
     assert IMAGE_BYTES in cuda.staged_bytes
 
 
+@pytest.mark.parametrize("option", ["transform", "collate_fn"])
+def test_user_code_gets_no_pinned_slots(cuda, recipe, server, option):
+    # Its own non-blocking copy from a pinned slot could still be running when the slot is reused.
+    with Loader(recipe, server, device="cuda", **{option: lambda batch: batch}) as loader:
+        assert len(list(loader)) == 6
+    assert not cuda.registrations
+
+
 def test_the_slots_of_a_lost_server_are_unpinned(cuda, recipe):
     with Server("/") as running, Loader(recipe, running.address, device="cuda") as loader:
         loader.peek()
@@ -196,3 +210,17 @@ def test_a_forked_child_leaves_the_parents_slots_pinned(cuda, recipe, server):
 def test_the_loader_names_the_gpu_that_it_uploads_to(cuda, recipe):
     uuids = [Loader(recipe, device=device)._gpu_uuid() for device in ("cuda:1", "cpu", None)]
     assert uuids == [UUID, None, None]
+
+
+def test_reading_the_classes_leaves_cuda_unstarted(cuda, recipe, server):
+    # The script may yet fork, or call torch.cuda.set_device().
+    with Loader(recipe, server, device="cuda") as loader:
+        assert loader.num_classes == 3
+        assert loader.dataset[0]["image"].is_cpu
+    assert not cuda.is_started
+
+
+def test_a_loop_prefers_the_server_on_the_current_gpu(cuda, recipe, server):
+    with Loader(recipe, server, device="cuda") as loader:
+        loader.peek()
+        assert loader._connect()._preferred_gpu == UUID
