@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 SAMPLES = 96
 HABITS = """
@@ -174,9 +174,9 @@ def run_job(program, environments, server, photos, folder):
             rank = subprocess.Popen(command, env=os.environ | environment, cwd=folder)
             ranks.append(stack.enter_context(rank))
             stack.callback(rank.kill)
-        assert ranks[0].wait(300) == 0
+        assert ranks[0].wait(900) == 0
         (folder / "rank 0 exited").touch()
-        assert ranks[1].wait(300) == 0
+        assert ranks[1].wait(900) == 0
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -76,8 +76,9 @@ input()
 @pytest.mark.slow
 def test_a_decoders_warning_reaches_the_terminal_once(tmp_path, capfd):
     for index in range(8):
-        jpeg = encoded(picture(index))
-        (tmp_path / f"{index}.jpg").write_bytes(jpeg[: len(jpeg) * 2 // 3] + b"\xff\xd9")
+        # A baseline JPEG with this damage would be a bad sample, and never reach the decoder.
+        jpeg = encoded(picture(index), progressive=True)
+        (tmp_path / f"{index}.jpg").write_bytes(jpeg[:-50] + b"\xff\xd9")
     recipe = presets.imagenet_eval(tmp_path, batch_size=4)
     with Loader(recipe, repeat=3, server_options={"threads": 2, "device": "cpu"}) as loader:
         assert len(list(loader)) == 6

@@ -26,21 +26,23 @@ def test_each_kind_of_problem_is_listed(feedline, tmp_path):
     exif = Image.Exif()
     exif[274] = 6
     picture(4).save(paths[4], "WEBP", exif=exif)
-    jpeg = paths[5].read_bytes()
-    paths[5].write_bytes(jpeg[:-600] + jpeg[-2:])
+    for index, flaw in (5, lambda data: data + b"stray bytes" * 9), (6, lambda data: data[:-600]):
+        jpeg = paths[index].read_bytes()
+        paths[index].write_bytes(flaw(jpeg[:-2]) + jpeg[-2:])
     shutil.copy(paths[2], paths[8])
     paths[1].rename(paths[1].with_name("0001[red]\x1b[2J\n.jpg"))
 
     report = feedline("check", tmp_path, "--json", status=1)
     reasons = {entry["id"]: entry["reason"] for entry in report["bad"]}
-    assert list(reasons) == [0, 1, 3]
+    assert list(reasons) == [0, 1, 3, 6]
+    assert "damaged JPEG" in reasons[6]
     assert ["truncated" in reasons[0], "HTML" in reasons[1], "PNG" in reasons[3]] == [True] * 3
     assert [entry["id"] for entry in report["flawed"]] == [5]
     assert report["rotated"] == [{"id": 4, "name": "class1/0004.jpg", "orientation": 6}]
     assert [(entry["ids"], entry["labels_differ"]) for entry in report["duplicates"]] == [
         ([2, 8], True)
     ]
-    assert report["formats"] == {"JPEG": 5, "WebP": 1}
+    assert report["formats"] == {"JPEG": 4, "WebP": 1}
     assert "0001[red]\\x1b[2J\\n.jpg" in feedline("check", tmp_path, status=1)
 
 
