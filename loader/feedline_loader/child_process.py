@@ -21,6 +21,10 @@ class ChildFailed(Exception):
     """The message says whether the function raised an error, crashed or ran out of time."""
 
 
+class ChildTimedOut(ChildFailed):
+    """The function hung, or the machine was too busy for it."""
+
+
 def call_in_child(
     function: str, arguments: Sequence[Any], seconds: float, variables: Mapping[str, str] = {}
 ) -> tuple[Any, str]:
@@ -45,7 +49,7 @@ def call_in_child(
     try:
         reply, printed = child.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
-        raise ChildFailed(f"it did not finish within {seconds:g} seconds") from None
+        raise ChildTimedOut(f"it did not finish within {seconds:g} seconds") from None
     finally:
         _kill(child)
     output = printed.decode(errors="replace")

@@ -37,7 +37,7 @@ _BATCH_MARK = "Feedline: next batch"
 class TrialResult:
     difference: Difference
     decoders: Counter[str]
-    """How many images each decoder was given."""
+    """How many images each decoder decoded."""
 
 
 def run_trial(config: DeviceConfig, batches: Sequence[Sequence[str]]) -> list[TrialResult]:

@@ -10,7 +10,7 @@ import pytest
 import simplejpeg
 
 from feedline_loader.engines.check import fallbacks, trial
-from feedline_loader.engines.check.decoder_log import count_decoders
+from feedline_loader.engines.check.decoder_log import count_decoders, share_on_cpu
 from feedline_loader.engines.check.fallbacks import check_config
 from feedline_loader.engines.check.jpegs import FORMS, make_jpeg
 from feedline_loader.engines.check.pixels import Difference
@@ -60,6 +60,28 @@ def test_an_optimization_that_hangs_is_dropped_and_its_process_ends(monkeypatch,
     assert set(psutil.Process().children()) <= children
 
 
+def test_a_slow_first_trial_costs_no_optimization(monkeypatch):
+    limits = [0.001]
+
+    def run_trial(config, batches):
+        monkeypatch.setattr(trial, "TIME_LIMIT_SECONDS", limits.pop() if limits else 60)
+        return trial.run_trial(config, batches)
+
+    monkeypatch.setattr(fallbacks, "run_trial", run_trial)
+    config = replace(ALL_OFF, splices=True)
+    assert check_config(config) == (config, [])
+
+
+def test_wrong_pixels_get_no_second_try(monkeypatch):
+    differences = [Difference(50, 50)]
+
+    def fake_trial(config, batches):
+        return [trial.TrialResult(differences.pop() if differences else Difference(), Counter())]
+
+    monkeypatch.setattr(fallbacks, "run_trial", fake_trial)
+    assert check_config(replace(ALL_OFF, splices=True))[0] == ALL_OFF
+
+
 def test_a_trial_on_a_fake_gpu_goes_through_a_registered_slot(monkeypatch):
     driver = install_fake_gpu(monkeypatch)
     (difference,) = trial._compare_batches(replace(ALL_ON, gpu=0), [list(FORMS)])
@@ -101,6 +123,18 @@ def test_images_that_the_log_does_not_name_count_for_a_hardware_decoder_if_there
         {"libjpeg_turbo_decoder": 1},
     ]
     assert count_decoders(fake_log.replace("create", ""), "next")[0] == {"nvjpeg_cuda_decoder": 2}
+
+
+@pytest.mark.parametrize("start", ["", "create nvjpeg_hw_decoder"])
+def test_an_image_that_nvjpeg_fails_on_counts_only_for_the_cpu(start):
+    fake_log = (
+        f"{start} next decode num_samples=4\n"
+        + "0: nvjpeg_cuda_decoder process #0\n" * 4
+        + "0: libjpeg_turbo_decoder process #0\n" * 3
+    )
+    (decoders,) = count_decoders(fake_log, "next")
+    assert decoders == {"nvjpeg_cuda_decoder": 1, "libjpeg_turbo_decoder": 3}
+    assert share_on_cpu(decoders) == 0.75
 
 
 def test_a_coarser_decoder_passes_and_one_wrong_block_or_a_nan_does_not():
