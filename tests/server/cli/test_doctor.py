@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from feedline import presets
+from feedline import Field, Recipe, presets, sources
 from feedline_loader.engines import select
 from feedline_loader.engines.check.jpegs import make_jpeg
 from feedline_loader.engines.check.pixels import Difference
@@ -150,3 +150,20 @@ def test_with_a_driver_it_checks_that_the_video_library_loads(monkeypatch, libra
     (finding,) = (f for f in installation._check_gpu((13, 0)) if f.topic == "Video library")
     assert finding.status == status
     assert status == "ok" or "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "status"),
+    [
+        ([900, 900], "ok"),
+        ([900, 964, 964], "ok"),
+        ([900, 964, 1028, 1092], "problem"),
+        ([5000, 5000], "problem"),
+    ],
+)
+def test_one_late_step_of_a_memory_pool_passes_and_a_leak_does_not(
+    photos, server, mebibytes, status
+):
+    labels = Recipe(sources.Folder(photos), [Field("label")], batch_size=24)
+    fake_meter = (size << 20 for size in mebibytes).__next__
+    assert serving._check_memory(labels, server, fake_meter).status == status

@@ -18,7 +18,7 @@ from feedline_server.cli.common.terminal import format_bytes
 from feedline_server.cli.doctor.finding import Finding, Status
 
 _MAX_MEMORY, _MAX_MEMORY_GROWTH = 4 << 30, 64 << 20
-_REPEATS_PER_PASS = 10
+_REPEATS_PER_PASS, _MAX_PASSES = 20, 4
 _HUFFMAN_TABLE = b"\xff\xc4"
 
 
@@ -87,17 +87,23 @@ def _check_damage(files: list[Path], server: str) -> Finding:
 
 
 def _check_memory(recipe: Recipe, server: str, used_memory: Callable[[], int]) -> Finding:
-    """The first two passes let the server's buffers grow, and the last two must add nothing."""
+    """A leak adds memory in every pass, but the server's buffers stop growing.
+
+    DALI's pool grows by up to 64 MiB at a time, whenever more batches overlap than ever before. So
+    one late step is no leak, and the check goes on until a pass adds less than that.
+    """
     used = []
     with Loader(recipe, server, repeat=_REPEATS_PER_PASS) as loader:
-        for _ in range(4):
+        for _ in range(_MAX_PASSES):
             loader.set_epoch(0)
             batches = sum(1 for _ in loader)
             used.append(used_memory())
-    growth = max(0, used[3] - used[1])
+            if len(used) > 1 and used[-1] - used[-2] < _MAX_MEMORY_GROWTH:
+                break
+    growth = max(0, used[-1] - used[-2])
     detail = (
         f"{format_bytes(max(used))} on the device (limit: {format_bytes(_MAX_MEMORY)}), which grew "
-        f"by {format_bytes(growth)} in {2 * batches} batches; {format_bytes(_host_memory())} on "
+        f"by {format_bytes(growth)} in {batches} batches; {format_bytes(_host_memory())} on "
         "the host"
     )
     if max(used) <= _MAX_MEMORY and growth < _MAX_MEMORY_GROWTH:

@@ -37,6 +37,16 @@ def dali_server(gpu):
         yield running.address
 
 
+@pytest.fixture
+def repeatable_server(gpu, dali_server):
+    """Which of a GPU's two decoders gets an image can change between runs, so this has only one."""
+    if gpu is None:
+        yield dali_server
+        return
+    with Server("/", "--device", "gpu", "--hw-decoder-load", 0) as running:
+        yield running.address
+
+
 @pytest.fixture(scope="module")
 def report(gpu):
     """The findings of `feedline doctor --gpu`, by topic."""
@@ -105,13 +115,16 @@ def test_every_preset_agrees_with_the_stored_batch_of_the_cpu(dali_server, name)
             np.testing.assert_array_equal(actual, expected, err_msg=field)
 
 
-def test_uploaded_batches_equal_those_on_the_host(photos, gpu, dali_server):
-    pytest.importorskip("torch")
+def test_uploaded_batches_equal_those_on_the_host(photos, gpu, repeatable_server):
+    torch = pytest.importorskip("torch")
+    if gpu is not None and not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch cannot use the GPU")
     import feedline.torch
 
     device = "cpu" if gpu is None else "cuda"
     recipe = presets.imagenet_train(photos, batch_size=4)
-    uploaded = list(feedline.torch.Loader(recipe, dali_server, device=device, repeat=5))
-    for on_device, on_host in zip(uploaded, Loader(recipe, dali_server, repeat=5), strict=True):
+    uploaded = list(feedline.torch.Loader(recipe, repeatable_server, device=device, repeat=5))
+    plain = Loader(recipe, repeatable_server, repeat=5)
+    for on_device, on_host in zip(uploaded, plain, strict=True):
         assert on_device["image"].device.type == device
         assert np.array_equal(on_device["image"].cpu(), on_host["image"])
