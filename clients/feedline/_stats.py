@@ -23,7 +23,10 @@ _ADVICE = {
     "storage": "reading the data. Copy it to a local disk, or make shards with `feedline pack`",
     "decode": "decoding. Give the server --cache, more --threads or a GPU, or add a server",
     "transform": "the recipe's ops. Give the server more --threads or a GPU, or add a server",
-    "engine": "DALI's decoding and ops. Add a GPU with --device gpu:0,1, or add a server",
+    "engine": (
+        "DALI's decoding and ops. Give the server spare GPUs and leave out the trainer's, as with "
+        "--device gpu:1,2. With a rank on every GPU, use --device gpu:all. Or add a server"
+    ),
     "server": "the server's CPU, outside the engine. Give the server idle cores, or add a server",
     "network": "the network. Run a server on this host, or raise prefetch= if latency is high",
     "normalize": (
