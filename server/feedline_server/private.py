@@ -1,6 +1,6 @@
 """A private server: the child process that a Loader starts when it is given no server address.
 
-The process prints one line of JSON: null once it is serving, or the error if it could not start.
+The process prints one line of JSON: its GPU once it serves, or the error if it could not start.
 It appends its warnings to a file, one per line. The Loader reads that file and issues the warnings
 in the training process.
 """
@@ -24,9 +24,9 @@ def main(settings_json: str) -> NoReturn:
     to_parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
 
-    def report_startup(error: FeedlineError | None) -> None:
+    def report_startup(**report: object) -> None:
         with to_parent:
-            print(json.dumps(error and [type(error).__name__, str(error)]), file=to_parent)
+            print(json.dumps(report), file=to_parent)
 
     def is_orphaned() -> bool:
         # Poll instead of using PR_SET_PDEATHSIG, which fires as soon as the thread that started
@@ -38,6 +38,7 @@ def main(settings_json: str) -> NoReturn:
         try:
             import feedline_server.app  # noqa: F401 (fails here if the extra is missing)
             from feedline_loader.cores import available_cores
+            from feedline_server.supervisor.plan import gpu_of
             from feedline_server.supervisor.run import run_server
         except ModuleNotFoundError as missing:
             feature = f"With no server= or FEEDLINE_SERVER, a Loader (lacking {missing.name})"
@@ -54,9 +55,11 @@ def main(settings_json: str) -> NoReturn:
         options = ServerOptions.from_mapping(values)
         start_logging(options.log_format, warnings_path)
         _warn_of_ignored_settings(given)
-        status = run_server(options, lambda _: report_startup(None), is_orphaned, {}, warnings_path)
+        status = run_server(
+            options, lambda _: report_startup(gpu=gpu_of(options)), is_orphaned, {}, warnings_path
+        )
     except FeedlineError as error:
-        report_startup(error)
+        report_startup(error=[type(error).__name__, str(error)])
     finally:
         if is_orphaned():
             shutil.rmtree(settings["folder"], ignore_errors=True)

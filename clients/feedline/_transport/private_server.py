@@ -198,5 +198,8 @@ class PrivateServer:
         # A failed restart is left to `restart_if_dead`, which tries again.
         if not line and not self._restarts:
             raise ServerError("The private server did not start. See its output above.")
-        if line and (failure := json.loads(line)):
-            raise error_named(*failure)
+        report = json.loads(line or "{}")
+        if "error" in report:
+            raise error_named(*report["error"])
+        # A later loader that names the GPU which the server has chosen can share the server.
+        self._gpu = self._gpu or report.get("gpu")

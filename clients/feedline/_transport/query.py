@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 import zmq
@@ -23,6 +23,7 @@ from feedline_protocol.recipe import Recipe
 Reply = TypeVar("Reply", bound=messages.Message)
 
 _POLL_MILLISECONDS = 50
+_RESEND_SECONDS = 1.0
 
 
 def named_recipe(
@@ -69,8 +70,16 @@ def _query(
             sockets.append(socket := DealerSocket(context, address, key))
             stack.callback(socket.close)
             poller.register(socket.raw, zmq.POLLIN)
-            socket.raw.send_multipart(framing.encode(request), zmq.NOBLOCK)
-        while not (readable := poller.poll(_POLL_MILLISECONDS)):
+        next_send = 0.0
+        while True:
+            # A request is lost if the process that accepted it dies, though others may still serve.
+            if time.monotonic() >= next_send:
+                next_send = time.monotonic() + _RESEND_SECONDS
+                for socket in sockets:
+                    with suppress(zmq.Again):
+                        socket.send(*framing.encode(request))
+            if readable := poller.poll(_POLL_MILLISECONDS):
+                break
             for socket in sockets:
                 if error := socket.poll_events():
                     raise error

@@ -360,10 +360,14 @@ class ServerPool:
 
     def _connect(self, address: str, listed_as: str | None = None) -> _Server:
         request, warn = self._open_request, self._queue_warning
-        return _Server(
-            ServerSession(self._context, address, request, self._options, warn, self._normalizer),
-            listed_as,
+        owner = None
+        if listed_as is not None:
+            sessions = (server.session for server in self._servers)
+            owner = next(session for session in sessions if session.address == listed_as)
+        session = ServerSession(
+            self._context, address, request, self._options, warn, self._normalizer, owner
         )
+        return _Server(session, listed_as)
 
     def _watch_sockets(self) -> None:
         """Call after anything that may add, drop or reconnect a server."""

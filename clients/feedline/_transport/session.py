@@ -82,8 +82,10 @@ class ServerSession:
         options: ConnectionOptions,
         warn: Callable[[str], None],
         normalizer: Normalizer,
+        owner: "ServerSession | None" = None,
     ) -> None:
-        self.address = address
+        """If `address` is one GPU's process, `owner` is the session at its server's address."""
+        self.address, self._owner = address, owner
         self.requests: dict[int, BatchRequest] = {}
         """The unanswered requests, by message id."""
         self.opened: messages.Opened | None = None
@@ -231,6 +233,14 @@ class ServerSession:
     def _open_recipe(self, welcome: messages.Welcome) -> None:
         self._welcome, self.is_opening = welcome, True
         self.processes = welcome.processes
+        # Through a port mapping or a tunnel, a process's port can lead to a server with other data.
+        if self._owner is not None and self._gpus() != self._owner._gpus():
+            message = (
+                f"It is not a process of the server at {self._owner.address}. Give each server its "
+                "own --first-gpu-port, and map those ports under the same numbers."
+            )
+            self.disable(ServerError(message))
+            return
         if self._use_shared_memory and welcome.slot_socket:
             self._slots = SlotTable.attach(welcome.slot_socket, welcome.slot_token)
             if self._slots is None and self._options.is_private:
@@ -240,6 +250,9 @@ class ServerSession:
                     "server_options={'socket_dir': FOLDER}."
                 )
         self._send(replace(self.open_request, id=next(self._ids)))
+
+    def _gpus(self) -> list[str]:
+        return [process.gpu_uuid for process in self.processes]
 
     def _receive_batch(
         self, reply: messages.BatchReply, frames: list[memoryview]

@@ -41,6 +41,15 @@ def index_of_gpu(uuid: str | None) -> int | None:
     return next((index for index, other in (gpus or {}).items() if other == uuid), None)
 
 
+def gpu_of(options: ServerOptions) -> str | None:
+    """The UUID of the GPU that the options select. None if they select the CPU or several GPUs."""
+    parsed = re.fullmatch(r"(auto|gpu)(?::(\d+))?", options.device)
+    if not parsed or (parsed[1] == "auto" and options.engine == "tuned"):
+        return None
+    gpus = find_gpus("auto:all")
+    return gpus[int(parsed[2] or 0) % len(gpus)] if gpus else None
+
+
 def options_for(options: ServerOptions, gpu: int, processes: int) -> ServerOptions:
     """The options of one GPU's process."""
     memory = {name: ByteSize(-(-getattr(options, name) // processes)) for name in _MEMORY_OPTIONS}

@@ -9,16 +9,20 @@ import tempfile
 import urllib.error
 import urllib.request
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
+import zmq
 
-from feedline import FeedlineWarning, Loader, ServerError, presets
+from feedline import AccessError, FeedlineWarning, Loader, ServerError, presets
 from feedline._transport import server_pool, session
 from feedline._transport.discovery import ConnectionOptions
 from feedline._transport.query import fetch_status
+from feedline_protocol import framing
+from feedline_protocol.messages import StatusReply
 from feedline_server.monitoring.metrics import MetricsServer
 from feedline_server.net.auth import Keyring
 from feedline_server.net.supervisor_link import Assignment, Reply
@@ -124,7 +128,8 @@ def patient_clients(monkeypatch):
     monkeypatch.setattr(server_pool, "_SILENT_SERVER_GRACE_SECONDS", 30)
 
 
-def test_each_trainer_is_served_from_its_own_card_and_warned_once(group, expected):
+def test_each_trainer_is_served_from_its_own_card_and_warned_once(group, expected, monkeypatch):
+    monkeypatch.setattr(server_pool, "_server_warnings_issued", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FeedlineWarning)
         for gpu in (0, 1):
@@ -132,7 +137,7 @@ def test_each_trainer_is_served_from_its_own_card_and_warned_once(group, expecte
                 assert fingerprints(loader) == expected
                 assert loader.stats()["batches_by_server"] == {group.own[gpu]: 18}
                 assert loader.stats()["transport"] == "shared memory"
-    assert told(caught, "") == [f"Server at {group.address}: {fake_cards.WARNING}"]
+    assert told(caught, fake_cards.WARNING) == [f"Server at {group.address}: {fake_cards.WARNING}"]
 
 
 def test_a_trainer_with_no_gpu_is_served_by_local_rank(group, recipe, monkeypatch):
@@ -159,6 +164,44 @@ def test_a_trainer_that_reaches_only_the_servers_port_is_served_and_told(
         with pytest.warns(FeedlineWarning, match="--first-gpu-port"):
             len(loader)
         assert fingerprints(loader) == expected
+
+
+def test_another_server_at_the_port_of_a_process_is_not_used(
+    photos, cards, recipe, server, monkeypatch
+):
+    monkeypatch.setattr(server_pool, "address_of", lambda *_: server)
+    with (
+        Server(photos, "--device", "gpu:0,0") as wanted,
+        loader_on(0, recipe, wanted.address) as loader,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always", FeedlineWarning)
+        list(loader)
+        assert loader.stats()["batches_by_server"] == {wanted.address: 6}
+        eventually(lambda: list(loader) and told(caught, "It is not a process of the server at"))
+
+
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_a_process_requires_a_key_at_its_own_address(group, gpu):
+    with pytest.raises(AccessError, match="It wants a key"):
+        fetch_status(group.own[gpu], None, 20)
+
+
+def test_a_query_is_repeated_if_the_process_that_took_it_dies():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zmq.Context() as context,
+        ThreadPoolExecutor() as pool,
+    ):
+        status = pool.submit(fetch_status, f"ipc://{folder}/s", None, 20)
+        for answers in (False, True):
+            with context.socket(zmq.ROUTER) as process:
+                process.rcvtimeo = 20_000
+                process.bind(f"ipc://{folder}/s")
+                route, *_ = process.recv_multipart()
+                if answers:
+                    process.send_multipart([route, *framing.encode(StatusReply(1, {"up": 1}))])
+                    assert status.result() == {"up": 1}
 
 
 def test_status_and_metrics_show_one_server_whose_limits_are_divided(group):
@@ -287,3 +330,9 @@ def test_a_private_server_follows_the_trainers_gpu_and_is_restarted_when_it_lose
         (cards / "lose-always").touch()
         with pytest.raises(ServerError, match=r"during the same batch.*ILLEGAL_ADDRESS"):
             list(loader)
+
+
+def test_a_private_server_is_shared_with_a_later_loader_that_names_its_gpu(cards, recipe):
+    with Loader(recipe) as unnamed, loader_on(0, recipe) as named:
+        assert len(list(unnamed)) == len(list(named))
+        assert named.stats()["batches_by_server"] == unnamed.stats()["batches_by_server"]
