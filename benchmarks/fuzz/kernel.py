@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import sanitizers
 from numpy.typing import NDArray
-from PIL import Image, _imaging
+from PIL import Image, ImageOps, _imaging
 
 from feedline_loader.images.splicing import scan
 
@@ -170,7 +170,7 @@ def expected_output(case: Case) -> bytes | None:
 
 def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     file = np.frombuffer(random_jpeg(random), np.uint8).copy()
-    whole = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))
+    whole = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
     (points,) = scan([file]).entry_points
     window = np.array(random_window(random, whole.shape[:2]))
     noise = np.frombuffer(random.bytes(len(points)), np.uint64) >> int(random.choice([0, 16, 31]))
@@ -179,9 +179,8 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     actual, expected = np.zeros((3, 9, 40, 3), np.uint8), np.zeros((1, 9, 40, 3), np.uint8)
     settings, boxes = ("bicubic", (1, 1, 1), (0, 0, 0), False), windows.astype(float)
     kernel.resample([whole], windows[:1], boxes[:1], None, expected, *settings)
-    skipped, _ = kernel.resample(
-        [file] * 3, windows, boxes, None, actual, *settings, entry_points=[points, wrong, points]
-    )
+    jpegs = {"entry_points": [points, wrong, points], "exif": True}
+    skipped, _ = kernel.resample([file] * 3, windows, boxes, None, actual, *settings, **jpegs)
     assert skipped in ([2], [1, 2])
     assert np.array_equal(actual[:1], expected)
 

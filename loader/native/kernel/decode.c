@@ -28,11 +28,12 @@ bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job) {
     Jpeg jpeg;
     if (!crop->entry_points ||
         crop->entry_point_bytes != entry_point_count(file.size) * sizeof(EntryPoint) ||
-        parse_jpeg(file, decoder->exif, &jpeg) != INTACT || jpeg.orientation > 1 ||
-        window[2] > jpeg.size[0] || window[3] > jpeg.size[1])
+        parse_jpeg(file, decoder->exif, &jpeg) != INTACT)
         return false;
+    const bool is_transposed = jpeg.orientation >= 5;
+    int64_t kept[4] = {0, 0, jpeg.size[is_transposed], jpeg.size[!is_transposed]}, rectangle[4];
+    if (window[2] > kept[2] || window[3] > kept[3]) return false;
 
-    int64_t kept[4] = {0, 0, jpeg.size[0], jpeg.size[1]}, rectangle[4];
     if (crop->entry_point_bytes) {
         const size_t capacity = file.size + EXTRA_OUTPUT_BYTES;
         uint8_t *spliced = scratch_reserve(SCRATCH_FILE, capacity);
@@ -47,7 +48,7 @@ bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job) {
     Pixels pixels = {NULL, kept[2] - kept[0], kept[3] - kept[1], job->channels};
     job->source_stride = pixels.width * pixels.channels;
     pixels.data = scratch_reserve(SCRATCH_DECODED, pixels.height * job->source_stride);
-    if (!pixels.data || !decode_jpeg(file, pixels)) return false;
+    if (!pixels.data || !decode_jpeg(file, jpeg.orientation, pixels)) return false;
     job->source = pixels.data + (window[0] - kept[0]) * job->source_stride +
                   (window[1] - kept[1]) * job->channels;
     return true;

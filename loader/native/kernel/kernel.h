@@ -139,7 +139,7 @@ JpegDecoder *new_jpeg_decoder(bool exif);
 void free_jpeg_decoder(JpegDecoder *decoder);
 
 /* Decodes the crop into scratch memory, and makes its window the job's source. Returns false for
- * anything but an upright baseline JPEG that holds the window and that libjpeg decodes. */
+ * anything but a baseline JPEG that holds the window and that libjpeg decodes. */
 bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job);
 
 /* Whether the extent selects whole pixels, one for each output position. */

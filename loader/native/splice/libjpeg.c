@@ -3,6 +3,7 @@
 #define _GNU_SOURCE /* RTLD_NOLOAD */
 #include <dlfcn.h>
 #include <setjmp.h>
+#include <stdlib.h>
 
 #include "splice.h"
 
@@ -74,30 +75,63 @@ bool load_libjpeg(const char *dependent) {
     return true;
 }
 
-static bool read_image(Decompressor *decompressor, Bytes file, Pixels pixels) {
+/* Copies `count` stored rows, the first of which is number `top`, to their upright places. */
+static void turn_rows(const uint8_t *rows, size_t top, size_t count, int orientation, Pixels to) {
+    const bool flips_y = orientation == 3 || orientation == 4 || orientation >= 7;
+    const bool flips_x = orientation == 2 || orientation == 3 || orientation == 6 || orientation == 7;
+    const ptrdiff_t channels = to.channels, stride = to.width * channels;
+    const ptrdiff_t down = flips_y ? -stride : stride, right = flips_x ? -channels : channels;
+    const bool is_transposed = orientation >= 5;
+    const ptrdiff_t row_step = is_transposed ? right : down, step = is_transposed ? down : right;
+    const ptrdiff_t width = is_transposed ? to.height : to.width;
+    uint8_t *corner = to.data + flips_y * (to.height - 1) * stride + flips_x * (stride - channels);
+    for (ptrdiff_t x = 0; x < width; x++) {
+        for (ptrdiff_t row = 0; row < (ptrdiff_t)count; row++) {
+            const uint8_t *from = rows + (row * width + x) * channels;
+            uint8_t *pixel = corner + ((ptrdiff_t)top + row) * row_step + x * step;
+            if (channels == 3)
+                memcpy(pixel, from, 3);
+            else
+                *pixel = *from;
+        }
+    }
+}
+
+/* `strip` has room for ROWS_PER_CALL stored rows. It is NULL if the image is stored upright. */
+static bool read_image(Decompressor *decompressor, Bytes file, int orientation, uint8_t *strip,
+                       Pixels pixels) {
+    const size_t height = orientation >= 5 ? pixels.width : pixels.height;
+    const size_t width = orientation >= 5 ? pixels.height : pixels.width;
     library.CreateDecompress(decompressor, library.version, library.size);
     library.mem_src(decompressor, file.data, file.size);
     library.read_header(decompressor, true);
-    if (decompressor->height != pixels.height || decompressor->width != pixels.width) return false;
+    if (decompressor->height != height || decompressor->width != width) return false;
     decompressor->output_space = pixels.channels == 1 ? GREY_SPACE : RGB_SPACE;
     library.start_decompress(decompressor);
-    for (size_t top = 0, read; top < pixels.height; top += read) {
-        uint8_t *rows[ROWS_PER_CALL];
+    for (size_t top = 0, stride = width * pixels.channels; top < height; top += ROWS_PER_CALL) {
+        uint8_t *rows[ROWS_PER_CALL], *first = strip ? strip : pixels.data + top * stride;
         unsigned count = 0;
-        for (; count < ROWS_PER_CALL && top + count < pixels.height; count++)
-            rows[count] = pixels.data + (top + count) * pixels.width * pixels.channels;
-        if (!(read = library.read_scanlines(decompressor, rows, count))) return false;
+        for (; count < ROWS_PER_CALL && top + count < height; count++)
+            rows[count] = first + count * stride;
+        for (unsigned done = 0, read; done < count; done += read)
+            if (!(read = library.read_scanlines(decompressor, rows + done, count - done)))
+                return false;
+        if (strip) turn_rows(strip, top, count, orientation, pixels);
     }
     return true;
 }
 
-bool decode_jpeg(Bytes file, Pixels pixels) {
+bool decode_jpeg(Bytes file, int orientation, Pixels pixels) {
     if (!library.version) return false;
+    const size_t strip_bytes = ROWS_PER_CALL * (pixels.height + pixels.width) * pixels.channels;
+    uint8_t *volatile strip = orientation > 1 ? malloc(strip_bytes) : NULL;
+    if (orientation > 1 && !strip) return false;
     Decompressor decompressor;
     Errors errors;
     init(&decompressor, &errors);
     volatile bool ok = false;
-    if (!setjmp(errors.escape)) ok = read_image(&decompressor, file, pixels);
+    if (!setjmp(errors.escape)) ok = read_image(&decompressor, file, orientation, strip, pixels);
     library.destroy_decompress(&decompressor);
+    free(strip);
     return ok;
 }

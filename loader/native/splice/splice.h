@@ -131,8 +131,9 @@ typedef struct {
 
 /* Finds libjpeg among the dependencies of a shared library that is already loaded. */
 bool load_libjpeg(const char *dependent);
-/* Returns false if libjpeg is not loaded or fails, or if the JPEG has another size. */
-bool decode_jpeg(Bytes file, Pixels pixels);
+/* Turns the image upright by its EXIF `orientation`. Returns false if libjpeg is not loaded or
+ * fails, or if the upright image has another size than `pixels`. */
+bool decode_jpeg(Bytes file, int orientation, Pixels pixels);
 
 typedef struct {
     uint64_t low, high;

@@ -57,10 +57,10 @@ def test_a_spliced_file_is_a_valid_jpeg_of_little_more_than_the_crop(jpeg, corne
     assert len(file) < len(jpeg) / 6
 
 
-def test_the_kernel_decodes_upright_baseline_jpegs_and_skips_other_files():
+def test_the_kernel_decodes_baseline_jpegs_and_skips_other_files():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 3
-    turned = encoded(PHOTO, exif=exif)
+    turned = encoded(PHOTO, quality=90, exif=exif)
     narrow, progressive = encoded(PHOTO.resize((399, 300))), encoded(PHOTO, progressive=True)
     files = [JPEG, turned, narrow, progressive, encoded(PHOTO, "PNG"), JPEG, JPEG[:100], RESTARTS]
     points = scan(files).entry_points
@@ -71,8 +71,9 @@ def test_the_kernel_decodes_upright_baseline_jpegs_and_skips_other_files():
         files, points, True, whole, OutputFormat.uint8(3), output
     )
     # This fails if Pillow's wheels stop linking libjpeg-turbo as a shared library.
-    assert skipped == [1, 2, 3, 4, 5, 6]
+    assert skipped == [2, 3, 4, 5, 6]
     assert not output[skipped].any()
+    assert np.array_equal(output[1], output[0][::-1, ::-1])
     assert np.array_equal(output[[0, 7]], [simplejpeg.decode_jpeg(JPEG)] * 2)
 
 

@@ -49,7 +49,7 @@ def resample(
     fill: the level of constant padding.
     entry_points: from `splicing.scan`. With them, the sources are files. Each one's window is
         spliced and decoded just before it is resampled. A file is skipped, and its output is not
-        written, unless it is an intact baseline JPEG that is stored upright and holds its window.
+        written, unless it is an intact baseline JPEG that holds its window.
     exif: whether a file's EXIF orientation counts.
     portable: use the plain C code, which gives the same bytes.
 

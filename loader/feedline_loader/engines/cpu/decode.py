@@ -1,6 +1,6 @@
 """Getting a job's pixels for the tuned CPU engine: from the cache, or by decoding only the crops.
 
-libjpeg-turbo decodes the upright baseline JPEGs. DALI decodes all other images.
+libjpeg-turbo decodes the baseline JPEGs. DALI decodes all other images.
 """
 
 from collections.abc import Callable, Sequence
