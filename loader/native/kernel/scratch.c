@@ -1,6 +1,7 @@
 /* Working memory that each thread keeps between calls, so that its pages are faulted in once. */
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "kernel.h"
 
@@ -17,9 +18,30 @@ typedef struct {
 
 static pthread_key_t blocks_key;
 
+/* On the heap, large blocks of ever new sizes would leave holes of several times their size. */
+static bool is_mapped(size_t bytes) { return MAX_KEPT_BYTES && bytes > MAX_KEPT_BYTES; }
+
+static Block new_block(size_t bytes) {
+    void *memory;
+    if (!is_mapped(bytes))
+        return posix_memalign(&memory, CACHE_LINE, bytes) ? (Block){0} : (Block){memory, bytes};
+    memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return (Block){0};
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return (Block){memory, bytes};
+}
+
+static void free_block(Block *block) {
+    if (is_mapped(block->bytes))
+        munmap(block->memory, block->bytes);
+    else
+        free(block->memory);
+    *block = (Block){0};
+}
+
 static void free_blocks(void *value) {
     Block *blocks = value;
-    for (int kind = 0; kind < SCRATCH_KINDS; kind++) free(blocks[kind].memory);
+    for (int kind = 0; kind < SCRATCH_KINDS; kind++) free_block(&blocks[kind]);
     free(blocks);
 }
 
@@ -36,11 +58,8 @@ uint8_t *scratch_reserve(ScratchKind kind, size_t bytes) {
     }
     Block *block = &blocks[kind];
     if (block->bytes < bytes) {
-        free(block->memory);
-        size_t rounded = round_up(bytes, GROWTH_BYTES);
-        void *memory;
-        bool ok = posix_memalign(&memory, CACHE_LINE, rounded) == 0;
-        *block = ok ? (Block){memory, rounded} : (Block){0};
+        free_block(block);
+        *block = new_block(round_up(bytes, GROWTH_BYTES));
     }
     return block->memory;
 }
@@ -48,10 +67,6 @@ uint8_t *scratch_reserve(ScratchKind kind, size_t bytes) {
 /* Frees large blocks, so that a thread does not keep the memory of one large photo forever. */
 void scratch_trim(void) {
     Block *blocks = pthread_getspecific(blocks_key);
-    for (int kind = 0; blocks && kind < SCRATCH_KINDS; kind++) {
-        if (blocks[kind].bytes > MAX_KEPT_BYTES) {
-            free(blocks[kind].memory);
-            blocks[kind] = (Block){0};
-        }
-    }
+    for (int kind = 0; blocks && kind < SCRATCH_KINDS; kind++)
+        if (blocks[kind].bytes > MAX_KEPT_BYTES) free_block(&blocks[kind]);
 }
