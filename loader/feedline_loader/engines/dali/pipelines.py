@@ -29,10 +29,6 @@ DefineGraph = Callable[[Nodes], Sequence[Any]]
 _IdlePipelines = deque[tuple[Pipeline, float]]
 """Each pipeline with the time of its last use, oldest first. A deque's methods need no lock."""
 
-# DALI would keep host buffers of over 32 MB in a pool that never shrinks. It reads this variable at
-# its first allocation.
-os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "0")
-
 _MAX_IDLE_SECONDS = 60
 # DALI numbers the operators of all graphs from global counters, so builds must not overlap.
 _build_lock = threading.Lock()
@@ -136,6 +132,9 @@ class PipelinePool:
     def __init__(self, config: DeviceConfig) -> None:
         self.config = config
         self._idle: dict[Hashable, _IdlePipelines] = {}
+        # DALI would keep host buffers of over 32 MB in a pool that never shrinks. It reads this
+        # variable at its first allocation. Set on import, it would slow the benchmark's plain DALI.
+        os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "0")
         with _pools_lock:
             _pools.add(self)
 
