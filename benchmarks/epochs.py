@@ -1,4 +1,4 @@
-"""Whole epochs from a newly started server, with this code or with another checkout of Feedline.
+"""Whole epochs in a new client, with this code or with another checkout of Feedline.
 
 The epochs run in a new process, which runs this file. It may use only what every release has.
 """

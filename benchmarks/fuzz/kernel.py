@@ -183,6 +183,9 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     skipped, _ = kernel.resample([file] * 3, windows, boxes, None, actual, *settings, **jpegs)
     assert skipped in ([2], [1, 2])
     assert np.array_equal(actual[:1], expected)
+    grey, settings = np.zeros((3, 9, 40, 1), np.uint8), ("nearest", (1,), (0,), False)
+    jpegs["exif"] = random.random() < 0.5
+    kernel.resample([file] * 3, windows, boxes, None, grey, *settings, **jpegs)
 
 
 def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:

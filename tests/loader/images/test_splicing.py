@@ -1,7 +1,9 @@
+import io
+
 import numpy as np
 import pytest
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import Image, ImageOps
 
 from feedline import ops
 from feedline_loader.engines.cpu import libjpeg
@@ -14,7 +16,7 @@ from feedline_loader.planning.steps import OutputFormat, Resample
 from feedline_protocol.errors import SampleError
 from support.images import encoded, picture
 from support.in_process import ENGINES, crop_job, run_job
-from support.jpegs import random_jpeg, random_window
+from support.jpegs import random_jpeg, random_window, turned
 
 PHOTO = picture(0, 300, 400)
 JPEG = encoded(PHOTO, quality=90)
@@ -58,11 +60,17 @@ def test_a_spliced_file_is_a_valid_jpeg_of_little_more_than_the_crop(jpeg, corne
 
 
 def test_the_kernel_decodes_baseline_jpegs_and_skips_other_files():
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 3
-    turned = encoded(PHOTO, quality=90, exif=exif)
     narrow, progressive = encoded(PHOTO.resize((399, 300))), encoded(PHOTO, progressive=True)
-    files = [JPEG, turned, narrow, progressive, encoded(PHOTO, "PNG"), JPEG, JPEG[:100], RESTARTS]
+    files = [
+        JPEG,
+        turned(JPEG, 3),
+        narrow,
+        progressive,
+        encoded(PHOTO, "PNG"),
+        JPEG,
+        JPEG[:100],
+        RESTARTS,
+    ]
     points = scan(files).entry_points
     points[5], points[6] = points[5][8:], b""
     whole = KernelPass(Resample.whole(np.array([[300, 400]] * len(files))))
@@ -75,6 +83,23 @@ def test_the_kernel_decodes_baseline_jpegs_and_skips_other_files():
     assert not output[skipped].any()
     assert np.array_equal(output[1], output[0][::-1, ::-1])
     assert np.array_equal(output[[0, 7]], [simplejpeg.decode_jpeg(JPEG)] * 2)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("exif", [True, False])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_kernel_turns_a_jpeg_upright_itself(orientation, exif, mode):
+    file = turned(encoded(PHOTO.convert(mode), quality=90), orientation)
+    image = Image.open(io.BytesIO(file))
+    whole = np.atleast_3d(ImageOps.exif_transpose(image) if exif else image)
+    windows = np.array([[0, 0, *whole.shape[:2]], [37, 101, 150, 290]])
+    crop = Resample(windows, windows.astype(float), windows[:, 2:] - windows[:, :2])
+    expected, uint8 = crop.crop_to_window([whole] * 2), OutputFormat.uint8(whole.shape[2])
+    output = [np.zeros(each.shape, np.uint8) for each in expected]
+    files, points = [file] * 2, scan([file] * 2).entry_points
+    skipped, _ = libjpeg.decode_and_resample(files, points, exif, KernelPass(crop), uint8, output)
+    assert skipped == []
+    assert all(map(np.array_equal, output, expected))
 
 
 def test_dali_decodes_the_crops_if_pillow_lacks_libjpeg_turbo(monkeypatch):
