@@ -56,11 +56,11 @@ def run_on_two_hosts(case: str, data: Path, *flags: str) -> int:
         address, flags = f"tcp://{SERVER_HOST}:5600", ("--insecure", "--root", str(data), *flags)
         with closing(Server(scratch, address, *flags, prefix=[*enter, server_space])):
             client = [sys.executable, __file__, case, "--client", address, server_space]
-            return subprocess.run([*enter, client_space, *client], check=False).returncode
+            return subprocess.run([*enter, client_space, *client], cwd=data, check=False).returncode
 
 
 def fetch_epoch(address: str, compact: bool | None) -> tuple[int, list[object]]:
-    recipe = presets.imagenet_train(".", batch_size=64)
+    recipe = presets.imagenet_train(Path.cwd(), batch_size=64)
     before = psutil.net_io_counters(pernic=True)["wire"].bytes_recv
     with Loader(recipe, address, compact=compact, prefetch=0) as loader:
         rows: list[object] = [digests(batch) for batch in loader]
@@ -75,7 +75,7 @@ def measure_bytes(address: str) -> int:
 
 
 def train_through_cuts(address: str, server_space: str) -> int:
-    recipe = presets.imagenet_train("photos", batch_size=8, size=64)
+    recipe = presets.imagenet_train(Path.cwd() / "photos", batch_size=8, size=64)
     loader = Loader(recipe, address, repeat=None, timeout=CLIENT_TIMEOUT)
     batches = iter(loader)
     got = [digests(batch) for batch in itertools.islice(batches, BATCHES_BETWEEN_CUTS)]
@@ -110,7 +110,7 @@ def main() -> int:
             return measure_bytes(flags.client[0])
         if flags.photos is None:
             parser.error("give a folder of photos")
-        return run_on_two_hosts(flags.case, flags.photos)
+        return run_on_two_hosts(flags.case, flags.photos.resolve())
     if flags.client:
         return train_through_cuts(*flags.client)
     with tempfile.TemporaryDirectory() as folder:
