@@ -1,7 +1,6 @@
 """Waits for storage must be told apart from waits for the GIL or a core."""
 
 import os
-import resource
 import subprocess
 import sys
 import threading
@@ -82,11 +81,15 @@ def test_a_sleep_is_counted_on_a_busy_core(busy_core):
 
 
 def test_running_out_of_descriptors_during_a_read_adds_no_time():
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    try:
-        with StorageTimer() as timer:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-            time.sleep(0.01)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert timer.storage <= timer.asleep <= timer.elapsed
+    # In a process of its own, since ZeroMQ's threads from other tests would abort at this limit.
+    program = """
+import resource, time
+from feedline_loader.storage_time import StorageTimer
+with StorageTimer() as timer:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+    time.sleep(0.01)
+print(timer.storage, timer.asleep, timer.elapsed)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program])
+    storage, asleep, elapsed = map(float, output.split())
+    assert storage <= asleep <= elapsed

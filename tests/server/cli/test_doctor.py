@@ -124,12 +124,13 @@ def test_speed_has_a_floor_and_a_target(rate, status):
 def test_memory_is_a_problem_if_it_is_large_or_keeps_growing(photos, server, monkeypatch):
     install_fake_gpu(monkeypatch)
     steady = serving._gpu_memory_meter(0)
-    growing = itertools.count(0, 32 << 20).__next__
+    # The meters are read once per pass.
+    growing = itertools.count(0, 64 << 20).__next__
+    one_step = itertools.chain([0], itertools.repeat(64 << 20)).__next__
     recipe = presets.imagenet_eval(photos, batch_size=24, size=8, resize=8)
-    findings = [
-        serving._check_memory(recipe, server, m) for m in (steady, growing, lambda: 5 << 30)
-    ]
-    assert [finding.status for finding in findings] == ["ok", "problem", "problem"]
+    meters = (steady, one_step, growing, lambda: 5 << 30)
+    findings = [serving._check_memory(recipe, server, meter) for meter in meters]
+    assert [finding.status for finding in findings] == ["ok", "ok", "problem", "problem"]
     assert findings[0].detail.startswith("1 GiB on the device")
 
 
