@@ -92,6 +92,12 @@ class Source(ABC):
     """The subset of `warnings` that report unreadable data."""
     part_counts: tuple[int, ...] = ()
     """For a mix, the number of samples in each of its sources."""
+    run_starts: Ids | None = None
+    """The first sample id of each run, in ascending order from 0. A run is a shard or a row group:
+    samples that are stored together. None if the source has no runs."""
+    prefers_window: bool = False
+    """Whether reading one sample reads its whole run, so that the data is shuffled in windows
+    unless the recipe says otherwise. It must not depend on where the data is stored."""
     is_multi_hot: bool = False
     """Whether labels are multi-hot: one flag per class, which is 1 if the class is present."""
     labels_are_names: bool = False
