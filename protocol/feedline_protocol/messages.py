@@ -127,6 +127,8 @@ class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """For class-balanced sampling: each sample's label, or NO_LABEL, as little-endian int64."""
     data_id: str = ""
     """Names this version of the data, for a later Open."""
+    layout: str = ""
+    """For people to read: how the server understood the data."""
 
 
 class Opened(Message, frozen=True, tag="opened"):

@@ -101,6 +101,7 @@ class Schema:
             num_classes=source.num_classes,
             warnings=tuple(map(sendable, source.warnings)),
             part_counts=source.part_counts,
+            layout=sendable(source.layout),
         )
 
 

@@ -87,6 +87,9 @@ class Source(ABC):
     """A hash of the samples' names, order and labels. Moving the data does not change it."""
     content_digest: str
     """A hash of metadata that is cheap to read, such as file sizes or stored checksums."""
+    layout: str = ""
+    """A sentence or two on how the data was understood, such as which column holds the paths and
+    which the labels. `peek` and `check` print it."""
     warnings: Sequence[str] = ()
     damage: Sequence[str] = ()
     """The subset of `warnings` that report unreadable data."""
@@ -103,6 +106,11 @@ class Source(ABC):
     labels_are_names: bool = False
     """Whether labels are stored as class names, and get their numbers from their position in
     `classes`. False if they are stored as numbers."""
+
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """The names of the columns. Stored values that `image`, `label` or `mask` stand for are
+        listed under those names only, so that a caller that reads every column gets them once."""
 
     @abstractmethod
     def require(self, column: str, *, optional: bool = False) -> bool:

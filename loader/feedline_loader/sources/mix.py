@@ -103,10 +103,15 @@ class MixedSource(Source):
         self.is_multi_hot = all(part.is_multi_hot for part in parts)
         self.listing_digest = short_digest(" ".join(part.listing_digest for part in parts).encode())
         self.content_digest = short_digest(" ".join(part.content_digest for part in parts).encode())
+        self.layout = " ".join(f"Source {n}: {p.layout}" for n, p in enumerate(parts) if p.layout)
         self.warnings = [warning for part in parts for warning in part.warnings]
         self.damage = [warning for part in parts for warning in part.damage]
         self._in_part: dict[str, list[bool]] = {}
         """For each column that was passed to `require`, whether each part has it."""
+
+    def columns(self) -> list[str]:
+        names = [name for part in self._parts for name in part.columns()]
+        return list(dict.fromkeys([*names, "source"]))
 
     def require(self, column: str, *, optional: bool = False) -> bool:
         if column == "source":

@@ -80,6 +80,9 @@ class FileSource(Source):
             self._check_first_paths()
         self._watch = self._watch_folders()
 
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
     def require(self, column: str, *, optional: bool = False) -> bool:
         if column in self._columns or optional:
             return column in self._columns

@@ -84,6 +84,7 @@ class Report(msgspec.Struct):
     labels: Labels | None = None
     duplicates: list[Duplicates] = []
     warnings: list[str] = []
+    layout: str = ""
 
 
 def print_report(report: Report, limit: int) -> None:
@@ -123,6 +124,8 @@ def _join(names: list[str], limit: int) -> str:
 
 def _overview(report: Report) -> list[tuple[str, str]]:
     lines = [("Samples", f"{report.samples:,}")]
+    if report.layout:
+        lines.append(("Layout", report.layout))
     if sizes := report.sizes:
         common = (f"{size.height} x {size.width} ({size.count:,})" for size in sizes.commonest)
         lines += [

@@ -105,6 +105,7 @@ class _SampleChecker:
 def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
     checker = _SampleChecker(data.source, recipe)
     report = Report(data.selection.count, [], data.damaged_shards, warnings=list(data.warnings))
+    report.layout = data.source.layout
     labels = LabelCounter(data.source)
     formats: Counter[str] = Counter()
     sizes: Counter[tuple[int, int]] = Counter()

@@ -64,8 +64,9 @@ def fetch_batch(
         loader.load_state_dict({**loader.state_dict(), "used": plan.used_after(step)})
         batch = next(iter(loader))
         batch.epoch = epoch
-        size = len(batch.ids)
-        return batch, Report(epoch, step, steps, samples, size, loader.num_classes, loader.classes)
+        size, layout = len(batch.ids), loader._dataset_info().layout
+        classes = loader.num_classes, loader.classes
+        return batch, Report(epoch, step, steps, samples, size, *classes, layout)
 
 
 def _collate_ragged(samples: list[Batch]) -> Batch:

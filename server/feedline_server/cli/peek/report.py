@@ -46,6 +46,7 @@ class Report(msgspec.Struct):
     batch_size: int
     num_classes: int | None
     classes: Sequence[str] | None
+    layout: str
     fields: list[FieldSummary] = []
     rows: list[Row] = []
     warnings: list[str] = []
@@ -73,6 +74,8 @@ def print_report(report: Report) -> None:
         f"Epoch {report.epoch}, step {report.step} of 0 to {report.steps - 1}: "
         f"{report.batch_size} of {pluralize(report.samples, 'sample')}{classes}"
     )
+    if report.layout:
+        print_line(report.layout)
     print_line()
     print_table(["field", "type", "shape", "range"], map(_field_cells, report.fields))
     if report.rows:
