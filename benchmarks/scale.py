@@ -29,6 +29,7 @@ from feedline import Loader, Recipe, presets
 from feedline._sampling.order import Order
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
+from feedline_protocol.messages import DatasetInfo
 
 BATCH = 64
 SHARDS = 2000
@@ -101,7 +102,7 @@ def write_images(folder: Path, indexes: list[int]) -> Path:
 def write_list(folder: Path, count: int) -> Path:
     """Every line names another file. Only those that the first batch needs exist."""
     path = folder / "train.csv"
-    shuffled = Order(recipe_for(path), count).ids(0, range(BATCH))
+    shuffled = Order(recipe_for(path), DatasetInfo(count, "", "", ())).ids(0, range(BATCH))
     write_images(folder, [*range(100), *shuffled.tolist()])
     with path.open("w") as file:
         file.writelines(f"{name_of(index)},{index % 1000}\n" for index in range(count))

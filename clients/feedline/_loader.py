@@ -478,10 +478,7 @@ class Loader:
 
     def _order(self) -> Order:
         if self._cached_order is None:
-            info = self._dataset_info()
-            self._cached_order = Order(
-                self.recipe, info.source_count, info.part_counts, info.labels
-            )
+            self._cached_order = Order(self.recipe, self._dataset_info())
         return self._cached_order
 
     def _identity(self) -> RunIdentity:

@@ -110,6 +110,15 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     ragged: bool = False
 
 
+class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Which samples of a source are stored together, in a shard or a row group."""
+
+    starts: bytes
+    """Little-endian int64: the first sample of each run, counted from the source's first."""
+    are_read_whole: bool = False
+    """Whether reading one sample reads its whole run."""
+
+
 class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the server found in a source. Equal digests and counts mean the same data."""
 
@@ -129,6 +138,8 @@ class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """Names this version of the data, for a later Open."""
     layout: str = ""
     """For people to read: how the server understood the data."""
+    runs: tuple[Runs, ...] = ()
+    """If the data may be shuffled in windows: the runs of the source, or of each in a Mix."""
 
 
 class Opened(Message, frozen=True, tag="opened"):

@@ -122,6 +122,8 @@ class Recipe(Spec, frozen=True):
     def check(self) -> None:
         if self.is_weighted and not self.shuffle:
             self.refuse("shuffle", "must be True when samples or sources have weights")
+        if self.sampling and self.sampling.shuffle_window and not self.shuffle:
+            self.refuse("shuffle", "must be True when there is a shuffle_window")
         if not self.fields:
             self.refuse("fields", "must hold at least one Field")
         earlier: dict[str, Field] = {}

@@ -1,4 +1,4 @@
-"""Weighted sampling, subsets, repeated augmentation and a fixed shuffle."""
+"""Weighted sampling, subsets, repeated augmentation, and the kind of shuffle."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -19,10 +19,16 @@ class Sampling(Spec, frozen=True):
     epoch_size: The number of rows in an epoch. By default, the number of samples in use.
     reshuffle: If False, a shuffled recipe keeps epoch 0's order in every epoch. Random ops still
     draw new values in each epoch.
+    shuffle_window: Shuffle shards or row groups, then samples within windows of about this many, so
+    that storage is read in runs. 0 shuffles all samples together, which is the default unless the
+    format cannot be read at random.
     """
 
     _converters: ClassVar = {"weights": bools_to_ints}
-    _rules: ClassVar = {"ids": "must be sample ids (for a mask, pass numpy.flatnonzero(mask))"}
+    _rules: ClassVar = {
+        "ids": "must be sample ids (for a mask, pass numpy.flatnonzero(mask))",
+        "shuffle_window": "must be a number of samples, or 0 to shuffle all samples together",
+    }
 
     weights: Literal["balanced"] | tuple[Weight, ...] | None = None
     ids: tuple[NonNegative, ...] | None = None
@@ -31,6 +37,7 @@ class Sampling(Spec, frozen=True):
     repeats: Positive = 1
     epoch_size: Positive | None = None
     reshuffle: bool = True
+    shuffle_window: NonNegative | None = None
 
     def check(self) -> None:
         if isinstance(self.weights, tuple) and not any(self.weights):

@@ -1,18 +1,21 @@
 """The format of `state_dict()`: the cursor, and an identity that detects a different run."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.digests import digest, released_digests
+from feedline._sampling.window import Window, find_window
 from feedline_protocol import ops
 from feedline_protocol.errors import StateError
 from feedline_protocol.messages import Count, DatasetInfo
 from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Field, Recipe
+from feedline_protocol.sampling import Sampling
 from feedline_protocol.sources import Mix
 
 STATE_VERSION = 1
@@ -21,6 +24,8 @@ MAX_NAMED_FIELDS = 8
 MAX_NAME_JSON_LENGTH = 26
 
 _OTHER_CLASSES = "the data set differs in its class names"
+# Release 231d092 ignores `RunIdentity.window`. This suffix of `sampling` makes it refuse the state.
+_IN_WINDOWS = " in windows"
 
 
 class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,10 +45,15 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     sampling: str = ""
     classes: str = ""
     """Empty if the data has no class names, or the state is from release 231d092."""
+    window: int = 0
+    """The shuffle window in effect, whether it is the default or the recipe sets it."""
+    runs: str = ""
+    """With a window, a digest of the bounds of the shards or row groups."""
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, data: DatasetInfo, has_sampler: bool) -> "RunIdentity":
-        split = recipe.source.split
+        split, sampling = recipe.source.split, _sampling_parts(recipe)
+        window = None if has_sampler else find_window(recipe, data)
         return cls(
             samples=data.source_count,
             listing=data.listing_digest,
@@ -53,8 +63,10 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
             split=f"{split.part}, test_rate {split.test_rate}, seed {split.seed}" if split else "",
             sampler="a batch_sampler" if has_sampler else "",
             fields={name: digest(group) for name, group in _field_groups(recipe.fields).items()},
-            sampling=digest(sampling) if (sampling := _sampling_parts(recipe)) else "",
+            sampling=(digest(sampling) if sampling else "") + (_IN_WINDOWS if window else ""),
             classes=digest(data.classes) if data.classes else "",
+            window=window.size if window else 0,
+            runs=_runs_digest(window) if window else "",
         )
 
     def differences(self, other: "RunIdentity", here: str, there: str) -> list[str]:
@@ -66,7 +78,11 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
             mine, theirs = (str(getattr(side, name)) or "none" for side in (self, other))
             if mine != theirs:
                 found.append(f"{name} is {theirs} {there} and {mine} {here}")
-        if self.sampling != other.sampling:
+        if self.window != other.window:
+            found.append(f"shuffle_window is {other.window} {there} and {self.window} {here}")
+        elif self.runs != other.runs:
+            found.append("the shards or row groups that are shuffled in windows differ")
+        if self.sampling.removesuffix(_IN_WINDOWS) != other.sampling.removesuffix(_IN_WINDOWS):
             found.append("the recipe differs in its sampling, or its sources' weights or splits")
         names = sorted(self.fields.keys() | other.fields.keys())
         if changed := [name for name in names if self.fields.get(name) != other.fields.get(name)]:
@@ -104,7 +120,23 @@ def data_differences(mine: DatasetInfo, theirs: DatasetInfo, here: str, there: s
 def _sampling_parts(recipe: Recipe) -> list[Any]:
     source = recipe.source
     mixing = [source.weights, *(p.split for p in source.sources)] if isinstance(source, Mix) else []
-    return [recipe.sampling, mixing] if recipe.sampling or mixing else []
+    sampling = recipe.sampling
+    if sampling and sampling.shuffle_window is not None:
+        # The identity holds the window in effect, so a recipe may spell out its default.
+        sampling = msgspec.structs.replace(sampling, shuffle_window=None)
+        sampling = None if sampling == Sampling() else sampling
+    return [sampling, mixing] if sampling or mixing else []
+
+
+def _runs_digest(window: Window) -> str:
+    return _bytes_digest(
+        bytes([each.reads_whole_runs]) + each.bounds.astype("<i8").tobytes() * each.is_windowed
+        for each in window.sources
+    )
+
+
+def _bytes_digest(parts: Iterable[bytes]) -> str:
+    return hashlib.blake2b(b"".join(parts), digest_size=4).hexdigest()
 
 
 def _field_groups(fields: tuple[Field, ...]) -> dict[str, list[Any]]:

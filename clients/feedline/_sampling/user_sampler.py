@@ -71,10 +71,11 @@ def as_batch_sampler(
     if sampler is None and batch_sampler is None:
         return None
     sampling = recipe.sampling or Sampling()
-    if recipe.is_weighted or sampling.repeats > 1 or sampling.epoch_size or not sampling.reshuffle:
+    sets_length = sampling.repeats > 1 or sampling.epoch_size
+    if recipe.is_weighted or sets_length or sampling.shuffle_window or not sampling.reshuffle:
         raise RecipeError(
-            "A sampler decides the order by itself, so the recipe's weights, repeats, epoch_size "
-            "and reshuffle would be ignored. Remove the sampler or those settings."
+            "A sampler decides the order by itself, so the recipe's weights, repeats, epoch_size, "
+            "reshuffle and shuffle_window would be ignored. Remove the sampler or those settings."
         )
     if sampler is None:
         return batch_sampler

@@ -4,31 +4,27 @@ An epoch takes evenly spaced points on the samples' cumulative weights. The coun
 class and source then differs from its expected value by at most 1, unlike with independent draws.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, mix, unit_floats
-from feedline_protocol.messages import NO_LABEL
+from feedline_protocol.messages import NO_LABEL, DatasetInfo
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sources import Mix
 
 
 class WeightedSampler:
-    def __init__(
-        self, recipe: Recipe, ids: Ids, part_counts: Sequence[int], all_labels: bytes
-    ) -> None:
+    def __init__(self, recipe: Recipe, ids: Ids, info: DatasetInfo) -> None:
         self._seed = recipe.seed
         self._ids = ids
         self._cached_epoch: tuple[int, Ids, NDArray[np.float64]] | None = None
-        parts = np.searchsorted(np.cumsum(part_counts), ids, side="right")
+        parts = np.searchsorted(np.cumsum(info.part_counts), ids, side="right")
         self._groups = parts
         self._weights = np.ones(len(ids))
         requested = recipe.sampling.weights if recipe.sampling else None
         if requested == "balanced":
-            labels = np.frombuffer(all_labels, "<i8")[ids]
+            labels = np.frombuffer(info.labels, "<i8")[ids]
             _, classes = np.unique(labels, return_inverse=True)
             self._groups = parts * (classes.max() + 1) + classes
             strata = self._groups if recipe.has_source_weights else classes

@@ -88,7 +88,7 @@ class MixedSource(Source):
     """Has the columns of its parts, plus `source`: the number of the part that a row is from."""
 
     def __init__(self, parts: Sequence[Source], classes: tuple[str, ...] | None) -> None:
-        self._parts = parts
+        self.parts = parts
         self._renumberings = {
             number: _Renumbering(number, part, classes)
             for number, part in enumerate(parts)
@@ -110,19 +110,19 @@ class MixedSource(Source):
         """For each column that was passed to `require`, whether each part has it."""
 
     def columns(self) -> list[str]:
-        names = [name for part in self._parts for name in part.columns()]
+        names = [name for part in self.parts for name in part.columns()]
         return list(dict.fromkeys([*names, "source"]))
 
     def require(self, column: str, *, optional: bool = False) -> bool:
         if column == "source":
             return True
-        self._in_part[column] = [part.require(column, optional=optional) for part in self._parts]
+        self._in_part[column] = [part.require(column, optional=optional) for part in self.parts]
         return any(self._in_part[column])
 
     def names(self, ids: Ids) -> list[bytes]:
         names = [b""] * len(ids)
         for number, rows, part_ids in self._group_by_part(ids):
-            for row, name in zip(rows, self._parts[number].names(part_ids), strict=True):
+            for row, name in zip(rows, self.parts[number].names(part_ids), strict=True):
                 names[row] = b"%d:%s" % (number, name)
         return names
 
@@ -131,7 +131,7 @@ class MixedSource(Source):
         errors = {}
         for number, rows, part_ids in self._group_by_part(ids):
             present = [name for name in columns if name != "source" and self._in_part[name][number]]
-            part = self._parts[number].read(part_ids, present)
+            part = self.parts[number].read(part_ids, present)
             if number in self._renumberings and "label" in present:
                 self._renumberings[number].apply(part)
             errors.update({rows[row]: reason for row, reason in part.errors.items()})
@@ -145,13 +145,13 @@ class MixedSource(Source):
         return Rows(merged, errors)
 
     def is_current(self) -> bool:
-        return all(part.is_current() for part in self._parts)
+        return all(part.is_current() for part in self.parts)
 
     def is_intact(self) -> bool:
-        return all(part.is_intact() for part in self._parts)
+        return all(part.is_intact() for part in self.parts)
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.close()
 
     def _part_numbers(self, ids: Ids) -> Ids:
@@ -163,3 +163,8 @@ class MixedSource(Source):
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             yield number, rows.tolist(), ids[rows] - self._starts[number]
+
+
+def parts_of(source: Source) -> Sequence[Source]:
+    """The parts of a mix, or else the source itself."""
+    return source.parts if isinstance(source, MixedSource) else [source]

@@ -17,6 +17,7 @@ from feedline_loader.engines.base import Engine
 from feedline_loader.sources import open_source
 from feedline_loader.sources.all_labels import read_all_labels, unlabelled_warnings
 from feedline_loader.sources.base import Source, SourceContext
+from feedline_loader.sources.sampling_info import describe_runs
 from feedline_loader.sources.tfrecord.unpacked import evict_copies
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_protocol import sources as specs
@@ -196,8 +197,9 @@ class Catalog:
         if recipe.sampling and recipe.sampling.weights == "balanced":
             labels = shared.labels
             warnings += unlabelled_warnings(shared.source, labels)
+        runs = describe_runs(shared.source, recipe.sampling)
         builder.info = msgspec.structs.replace(
-            builder.info, labels=labels, warnings=warnings, data_id=shared.data_id
+            builder.info, labels=labels, warnings=warnings, data_id=shared.data_id, runs=runs
         )
         with self._lock:
             self._evict_if_full()

@@ -11,6 +11,7 @@ from feedline._checkpoint.cursor import Cursor
 from feedline._distributed.ranks import Ranks
 from feedline._sampling.order import Order
 from feedline._sampling.schedule import RecipeSchedule
+from feedline_protocol.messages import DatasetInfo
 
 START = Cursor.start_of(0)
 SHAPES = {"count": st.integers(1, 90), "batch": st.integers(1, 7), "world": st.integers(1, 5)}
@@ -19,7 +20,7 @@ quick = settings(derandomize=True, max_examples=120, deadline=None)
 
 def schedules(count, batch, world, last_batch, repeat=1):
     recipe = Recipe(sources.Auto("x"), [Field("x")], batch, shuffle=True, last_batch=last_batch)
-    order = Order(recipe, count)
+    order = Order(recipe, DatasetInfo(count, "", "", ()))
     return [RecipeSchedule(recipe, order, Ranks(rank, world), repeat) for rank in range(world)]
 
 
@@ -105,9 +106,12 @@ def test_an_empty_epoch_is_an_error(count, batch, world, policy, remedy):
 @pytest.mark.parametrize("count", [40, 250, 8200])
 def test_rows_do_not_depend_on_what_was_computed_before(count):
     recipe = Recipe(sources.Folder("photos"), [Field("label")], 4, shuffle=True)
-    order = Order(recipe, count)
+    order = Order(recipe, DatasetInfo(count, "", "", ()))
     for epoch in (0, 1, 31, 32, 33, 63, 64, 2):
-        alone = [Order(recipe, count).rows(each, range(count)) for each in (epoch, epoch + 1)]
+        alone = [
+            Order(recipe, DatasetInfo(count, "", "", ())).rows(each, range(count))
+            for each in (epoch, epoch + 1)
+        ]
         assert order.rows(epoch, range(count)).tolist() == alone[0].tolist()
         across = order.rows(epoch, range(count - 2, count + 2))
         assert across.tolist() == [*alone[0][-2:].tolist(), *alone[1][:2].tolist()]
