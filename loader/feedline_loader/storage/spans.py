@@ -51,7 +51,8 @@ def read_spans(
     """Read one span from each of `files`: absolute paths, or descriptors that the caller holds.
 
     Spans that do not fit in a total of `capacity` bytes stay unread. With `keys`, each span is a
-    TFRecord record, which is checked against `checksums` and parsed.
+    TFRecord record, which is checked against `checksums` and parsed. Other spans have no checksum,
+    so for them `checksums` may give the `st_mtime_ns` that each file must still have.
     """
     count = len(files)
     sizes = np.zeros((1 if keys is None else len(keys), count, 2), np.int64)

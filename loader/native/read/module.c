@@ -6,7 +6,8 @@
 
 enum { CACHE_LINE = 64 };
 
-/* A row of the `spans` array. A negative length stands for the whole file. */
+/* A row of the `spans` array. A negative length stands for the whole file. Unless the rows are
+ * records, a `checksum` other than 0 is the modification time that the file must have. */
 typedef struct {
     int64_t offset, length, checksum;
 } Extent;
@@ -30,6 +31,20 @@ typedef struct {
     int64_t *sizes;    /* [column][row][2] */
 } Batch;
 
+static long long nanoseconds(struct timespec time) {
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static bool fits_nanoseconds(struct timespec time) {
+    return time.tv_sec >= 0 && time.tv_sec < LLONG_MAX / 1000000000;
+}
+
+static bool has_mtime(int fd, int64_t mtime_ns) {
+    struct stat status;
+    return !fstat(fd, &status) && fits_nanoseconds(status.st_mtim) &&
+           nanoseconds(status.st_mtim) == mtime_ns;
+}
+
 static bool read_content(Batch *batch, Row *row, int fd) {
     int64_t length = row->extent.length, offset = row->extent.offset;
     if (row->path || length < 0) {
@@ -43,6 +58,7 @@ static bool read_content(Batch *batch, Row *row, int fd) {
         length > batch->end - batch->free - padding ||
         !read_exactly(fd, batch->free + padding, (size_t)length, offset))
         return false;
+    if (!batch->keys && row->extent.checksum && !has_mtime(fd, row->extent.checksum)) return false;
     row->content = (Bytes){batch->free + padding, (size_t)length};
     batch->free += padding + length;
     return true;
@@ -225,14 +241,6 @@ static PyObject *fast_feature_values(PyObject *Py_UNUSED(module), PyObject *args
     PyMem_Free(parsed);
     PyMem_Free(features);
     return values;
-}
-
-static long long nanoseconds(struct timespec time) {
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
-
-static bool fits_nanoseconds(struct timespec time) {
-    return time.tv_sec >= 0 && time.tv_sec < LLONG_MAX / 1000000000;
 }
 
 static PyObject *fast_version(PyObject *Py_UNUSED(module), PyObject *args) {

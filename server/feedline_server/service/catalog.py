@@ -18,7 +18,7 @@ from feedline_loader.sources import open_source
 from feedline_loader.sources.all_labels import read_all_labels, unlabelled_warnings
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_loader.sources.sampling_info import describe_runs
-from feedline_loader.sources.tfrecord.unpacked import evict_copies
+from feedline_loader.sources.shards.unpacked import evict_copies
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import FeedlineError, LimitError

@@ -1,12 +1,12 @@
 """The sidecar file that `feedline pack` writes beside its shards, to store the class names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from feedline_loader.sources.tfrecord.shards import Shard
+from feedline_loader.sources.shards.find import Shard
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 
@@ -40,7 +40,7 @@ def sidecar_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.feedline.json"
 
 
-def read_sidecars(shards: Sequence[Shard], roots: Roots) -> dict[Path, Sidecar]:
+def read_sidecars(shards: Iterable[Shard], roots: Roots) -> dict[Path, Sidecar]:
     sets = {(shard.path.parent, name) for shard in shards if (name := shard_set_name(shard.path))}
     paths = sorted(sidecar_path(folder, name) for folder, name in sets)
     return {path: sidecar for path in paths if (sidecar := _read(path, roots))}

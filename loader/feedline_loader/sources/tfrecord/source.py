@@ -9,15 +9,14 @@ import msgspec
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from feedline_loader.sources.base import Rows, Source, SourceContext
+from feedline_loader.sources.base import Rows, SourceContext, short_digest
+from feedline_loader.sources.shards.find import ShardList
+from feedline_loader.sources.shards.index import ShardIndex
+from feedline_loader.sources.shards.source import ShardSource
 from feedline_loader.sources.tfrecord.example import feature_keys, feature_values
-from feedline_loader.sources.tfrecord.index import RecordIndex
+from feedline_loader.sources.tfrecord.index import scan_records
 from feedline_loader.sources.tfrecord.reader import RecordReader
-from feedline_loader.sources.tfrecord.shards import (
-    find_shards,
-    raise_if_changed,
-    shard_set_warnings,
-)
+from feedline_loader.sources.tfrecord.shards import TFRECORD
 from feedline_loader.sources.tfrecord.sidecar import merge_classes, read_sidecars
 from feedline_loader.storage.index_cache import Arrays
 from feedline_protocol.errors import FeedlineError, LimitError, SourceError
@@ -33,7 +32,6 @@ _DEFAULT_KEYS = {
     "mask": ("mask", "image/segmentation/class/encoded", "segmentation_mask", "segmentation_label"),
 }
 _MAX_KEYS_LISTED = 100
-_MAX_DAMAGE_LISTED = 5
 
 # Records have no schema, so a key is looked for in a few records (the quick search), and then in
 # many (the full search). The limits keep a mistyped key from causing a terabyte to be read.
@@ -43,32 +41,22 @@ _MAX_SEARCH_BYTES = 1 << 30
 _SEARCH_CHUNK_BYTES = 1 << 20
 
 
-class TFRecordSource(Source):
+class TFRecordSource(ShardSource):
     def __init__(self, spec: TFRecord, context: SourceContext) -> None:
-        paths = (spec.path,) if isinstance(spec.path, str) else spec.path
-        if not paths:
-            raise SourceError("TFRecord was given no paths. Name a file, a folder or a glob")
-        self._patterns = [context.locate(path) for path in paths]
-        self._title = repr(paths[0]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+        shards = ShardList(spec.path, TFRECORD, context)
+        super().__init__(ShardIndex(shards, "index 1", scan_records))
         self._context = context
         self._explicit_keys = {"image": spec.image_key, "label": spec.label_key}
         # These results are cached by hand, because before Python 3.12 `functools.cached_property`
         # makes all instances wait on one lock.
         self._quick_search_result: set[str] | None = None
         self._full_search_result: list[str] | None = None
-        self._index = index = RecordIndex(find_shards(self._patterns, context.roots), context)
-        self._reader = RecordReader(index, context)
-        self._name_prefixes = [os.fsencode(shard.name) + b"#" for shard in index.shards]
-        self.count = len(index.lengths)
-        self._sidecars = read_sidecars(index.shards, context.roots)
+        self._reader = RecordReader(self.index, self.files)
+        self._sidecars = read_sidecars(shards, context.roots)
         self.classes, self.num_classes = merge_classes(self._sidecars, spec.classes)
         self.is_multi_hot = any(sidecar.has_flags for sidecar in self._sidecars.values())
-        self.listing_digest, self.content_digest = index.digests()
-        self.damage = list(index.damage_warnings())
-        self.warnings = list(self.damage)
-        self._check_damage()
-        if len(paths) == 1 and context.roots.is_folder(self._patterns[0]):
-            self.warnings += shard_set_warnings(index.shards)
+        self.listing_digest = self.index.listing_digest()
+        self.content_digest = short_digest(self._reader.lengths.data, self._reader.checksums.data)
         self._check_sizes()
 
     def require(self, column: str, *, optional: bool = False) -> bool:
@@ -79,12 +67,6 @@ class TFRecordSource(Source):
         if optional and not self._explicit_keys.get(column):
             return False
         raise SourceError(self._missing_key_message(column, candidates))
-
-    def names(self, ids: Ids) -> list[bytes]:
-        return [
-            b"%s%d" % (self._name_prefixes[shard], record)
-            for shard, record in zip(*self._index.locate(ids), strict=True)
-        ]
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
         keys = tuple(map(self._key_for, columns))
@@ -109,7 +91,7 @@ class TFRecordSource(Source):
         return list(self._reader.payloads(ids))
 
     def shard_paths(self) -> list[Path]:
-        return [shard.path for shard in self._index.shards]
+        return [shard.path for shard in self.index.shards]
 
     def columns(self) -> list[str]:
         """The feature keys, with `image`, `label` and `mask` replacing the keys they map to."""
@@ -118,37 +100,14 @@ class TFRecordSource(Source):
 
     def is_current(self) -> bool:
         try:
-            shards = find_shards(self._patterns, self._context.roots)
-            if read_sidecars(shards, self._context.roots) != self._sidecars:
-                return False
+            sidecars = read_sidecars(self.index.shards, self._context.roots)
         except FeedlineError:
             return False
-        copies = self._index.copies.values()
-        return shards == self._index.shards and all(copy.exists() for copy in copies)
-
-    def is_intact(self) -> bool:
-        try:
-            for shard in self._index.shards:
-                raise_if_changed(shard, self._context.roots)
-        except FeedlineError:
-            return False
-        return True
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def _check_damage(self) -> None:
-        if self.damage and not (self._context.keep_damaged and self.count):
-            lines = list(self.damage[:_MAX_DAMAGE_LISTED])
-            if unlisted := len(self.damage) - len(lines):
-                lines.append(f"{unlisted} more shards are damaged")
-            raise SourceError("\n".join(lines))
+        return sidecars == self._sidecars and super().is_current()
 
     def _check_sizes(self) -> None:
-        if not self.count:
-            raise SourceError(f"There are no records in {self._title}: every shard is empty")
-        largest, limit = self._index.lengths.argmax(), self._context.limits.max_record_bytes
-        if (size := int(self._index.lengths[largest])) > limit:
+        largest, limit = self._reader.lengths.argmax(), self._context.limits.max_record_bytes
+        if (size := int(self._reader.lengths[largest])) > limit:
             name = os.fsdecode(self.names(np.array([largest]))[0])
             raise LimitError(
                 f"The record {name!r} takes {size:,} bytes, but the server's "
@@ -185,7 +144,7 @@ class TFRecordSource(Source):
 
         if self._full_search_result is None:
             stored = msgspec.msgpack.decode(
-                self._index.cached(_KEYS_ENTRY, search)["keys"].tobytes()
+                self.index.shards.cached(_KEYS_ENTRY, search)["keys"].tobytes()
             )
             self._full_search_result = sorted(self._quick_keys.union(stored))
         return self._full_search_result
@@ -193,12 +152,12 @@ class TFRecordSource(Source):
     def _ids_to_search(self, max_records: int) -> Ids:
         """Records from all over the data set. Every server picks the same ones."""
         ids = permute(np.arange(min(max_records, self.count)), self.count, key=0)
-        return ids[: np.searchsorted(np.cumsum(self._index.lengths[ids]), _MAX_SEARCH_BYTES) + 1]
+        return ids[: np.searchsorted(np.cumsum(self._reader.lengths[ids]), _MAX_SEARCH_BYTES) + 1]
 
     def _read_keys(self, ids: Ids, *, report: bool = False) -> set[str]:
         """The keys in the records, which are read in chunks. `report` turns on progress reports."""
         keys: set[str] = set()
-        chunk_numbers, done = np.cumsum(self._index.lengths[ids]) // _SEARCH_CHUNK_BYTES, 0
+        chunk_numbers, done = np.cumsum(self._reader.lengths[ids]) // _SEARCH_CHUNK_BYTES, 0
         for chunk in np.split(ids, np.flatnonzero(np.diff(chunk_numbers)) + 1):
             for payload in self._reader.payloads(chunk):
                 if not isinstance(payload, str):
@@ -210,7 +169,7 @@ class TFRecordSource(Source):
         return keys
 
     def _missing_key_message(self, column: str, candidates: tuple[str, ...]) -> str:
-        keys, where = self._all_keys, self._title
+        keys, where = self._all_keys, self.index.shards.title
         if (searched := len(self._ids_to_search(_MAX_SEARCH_RECORDS))) < self.count:
             where = f"{searched:,} records drawn from the {self.count:,} of {where}"
         missing = f"There is no feature {' or '.join(map(repr, candidates))} in {where}"

@@ -11,8 +11,9 @@ import numpy as np
 from feedline import Recipe, ops, presets
 from feedline_loader.sources import Source, SourceContext, open_source
 from feedline_loader.sources.auto import detect_source
+from feedline_loader.sources.shards.find import ShardList
 from feedline_loader.sources.tfrecord.framing import starts_with_header
-from feedline_loader.sources.tfrecord.shards import find_shards
+from feedline_loader.sources.tfrecord.shards import TFRECORD
 from feedline_loader.storage.roots import Roots
 from feedline_protocol import sources
 from feedline_server.cli.bench import BenchError
@@ -137,8 +138,7 @@ def _list_files(
 
 
 def _list_shards(spec: sources.TFRecord, source: Source, context: SourceContext) -> Shards:
-    patterns = [spec.path] if isinstance(spec.path, str) else spec.path
-    found = find_shards([context.base / pattern for pattern in patterns], context.roots)
+    found = ShardList(spec.path, TFRECORD, context)
     paths = [str(shard.path) for shard in found if shard.size]
     for path in paths:
         with open(path, "rb") as file:

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from feedline_loader.sources.tfrecord import unpacked
+from feedline_loader.sources.shards import unpacked
 from feedline_protocol.errors import SourceError
 from support.tfrecords import labels, numbered, write_shard
 

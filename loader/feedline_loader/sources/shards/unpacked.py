@@ -19,16 +19,18 @@ from typing import IO
 import xxhash
 
 from feedline_loader.sources.base import SourceContext
-from feedline_loader.sources.tfrecord.compression import unpack
-from feedline_loader.sources.tfrecord.shards import Shard, raise_if_changed, read_error
+from feedline_loader.sources.shards.compression import BrokenStreamError, unpack
+from feedline_loader.sources.shards.find import Shard, raise_if_changed, read_error
 from feedline_loader.storage.cache_files import atomic_write, build_lock, temporary_file
 from feedline_loader.storage.open_files import OpenFile
-from feedline_protocol.errors import SourceError
+from feedline_protocol.errors import LimitError, SourceError
 
 MARK_INTERVAL_SECONDS = 60
 """How often a reader marks its copies as used, so that other processes do not evict them."""
 
-_FOLDER = "unpacked-tfrecord-2"  # The number is the format version.
+# The number is the format version. All formats use this folder, so that one limit covers them.
+_FOLDER = "unpacked-tfrecord-2"
+_MAX_COMPRESSION_RATIO = 500
 _CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 1 << 20
 _IDLE_AFTER_SECONDS = 10 * MARK_INTERVAL_SECONDS
@@ -46,13 +48,16 @@ class UnpackedCopy:
         name = hashlib.sha256(os.fsencode(shard.path)).hexdigest()[:32]
         self.path = context.cache_dir / _FOLDER / name / "-".join(map(str, shard.version))
         self._temporary: OpenFile | None = None
+        self._is_verified = False
         _open_copies[id(self)] = self
 
     def exists(self) -> bool:
         return self._temporary is not None or os.path.exists(self.path)
 
-    def open(self) -> OpenFile:
-        """Does not verify the copy, because every record that is read has its own checksum."""
+    def open(self, *, verify: bool) -> OpenFile:
+        """With `verify`, the whole copy is verified the first time that it is opened."""
+        if verify and not self._is_verified:
+            return self.open_verified()
         return self._open_existing() or self.open_verified()
 
     def open_verified(
@@ -64,6 +69,7 @@ class UnpackedCopy:
         """
         with build_lock(self.path, self._context.progress):
             if (file := self._open_existing()) and self._is_intact(file):
+                self._is_verified = True
                 return file
             if shard_fd is not None:
                 return self._create(partial(self._write, shard_fd, progress))
@@ -114,8 +120,26 @@ class UnpackedCopy:
             checksum.update(data)
             out.write(data)
 
-        write(bytes([unpack(shard_fd, write, progress)]))
+        try:
+            for data, packed_bytes in unpack(shard_fd):
+                progress(packed_bytes)
+                write(data)
+                self._check_ratio(out.tell(), packed_bytes)
+        except BrokenStreamError:
+            write(b"\0")
+        else:
+            write(b"\1")
         out.write(checksum.digest())
+
+    def _check_ratio(self, unpacked_bytes: int, packed_bytes: int) -> None:
+        """Stop a decompression bomb before it fills the disk."""
+        limit = self._context.limits.max_record_bytes
+        if unpacked_bytes > max(limit, _MAX_COMPRESSION_RATIO * packed_bytes):
+            raise LimitError(
+                f"{str(self._shard.path)!r} unpacks to over {_MAX_COMPRESSION_RATIO} times its "
+                f"size, and to more than the server's --max-record-bytes of {limit:,}. If you "
+                "trust the file, unpack it yourself or raise the limit"
+            )
 
     def _create(self, write: Callable[[IO[bytes]], None]) -> OpenFile:
         cache_dir = self._context.cache_dir
