@@ -6,9 +6,16 @@ import pytest
 from support.images import write_class_folders
 from support.servers import Server
 
+# Both libraries would otherwise ask the network for news when they are imported or used.
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_DATASETS_OFFLINE="1", HF_HUB_OFFLINE="1")
+
 # These folders and imports need packages that only the `dev` extra installs.
 DEV_FOLDERS = re.compile(r"\w+_adapter|docker|object_store")
-DEV_IMPORTS = re.compile(r"^(import|from) (torch|tensorflow)", re.MULTILINE)
+DEV_IMPORTS = re.compile(
+    r"^(import|from) "
+    r"(albumentations|datasets|pandas|pyarrow|tensorflow|tifffile|torch|webdataset)",
+    re.MULTILINE,
+)
 
 
 def pytest_addoption(parser):
