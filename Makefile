@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard loader/native/*/*)
+
+# The tests start hundreds of interpreters. Let them cache bytecode, and only for what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick lint format
 
