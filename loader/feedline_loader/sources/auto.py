@@ -1,68 +1,100 @@
-"""`Auto`: detects the format of the data set at a path."""
+"""`Auto`: detects the format of the data set at a path. A new format is a line in `_FORMATS`."""
 
 import stat
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.names import is_image_name, is_junk
+from feedline_loader.sources.shards.braces import has_braces
+from feedline_loader.sources.shards.find import without_braces
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
 from feedline_loader.storage.roots import Roots
+from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import Auto, Folder, ListFile, TFRecord
 
 _MAX_PROBED = 32
 
+_SourceType = Callable[..., specs.Source]
 
-def detect_source(spec: Auto, context: SourceContext) -> Folder | ListFile | TFRecord:
-    may_be_glob = any(wildcard in spec.path for wildcard in "*?[")
-    kind = _detect(context.locate(spec.path), may_be_glob, context.roots.snapshot())
+
+class _Format(NamedTuple):
+    matches: Callable[[Path, Roots], bool]
+    """Whether a file has this format, by its name or its first bytes."""
+    source: _SourceType
+    is_sharded: bool
+    """Whether the source also takes a folder, a glob or a brace pattern of such files."""
+
+
+# The first match wins. Any other file is a list file, and any other folder is a folder of images.
+_FORMATS = (
+    _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
+)  # fmt: skip
+
+
+def detect_source(spec: specs.Auto, context: SourceContext) -> specs.Source:
+    path, roots = context.locate(spec.path), context.roots.snapshot()
+    try:
+        is_folder = stat.S_ISDIR(roots.stat(roots.resolve(path)).st_mode)
+    except FileNotFoundError:
+        if not has_braces(spec.path) and not any(wildcard in spec.path for wildcard in "*?["):
+            raise
+        kind = _detect_pattern(path, roots)
+    else:
+        kind = _detect_folder(path, roots) if is_folder else _detect_file(path, roots)
     return kind(spec.path, split=spec.split, classes=spec.classes)
 
 
-def _detect(path: Path, may_be_glob: bool, roots: Roots) -> type[Folder | ListFile | TFRecord]:
-    try:
-        status = roots.stat(roots.resolve(path))
-    except FileNotFoundError:
-        if not may_be_glob:
-            raise
-        matches = roots.glob(path)
-        if matches and is_image_name(matches[0].name):
-            raise SourceError(
-                f"{str(path)!r} matches images, but a glob can only name TFRecord shards. "
-                "Give the images' folder, or their paths as Items"
-            ) from None
-        return TFRecord
-    if stat.S_ISDIR(status.st_mode):
-        return TFRecord if _is_shard_folder(path, roots) else Folder
-    if looks_like_tfrecord(path, roots):
-        return TFRecord
+def _detect_file(path: Path, roots: Roots) -> _SourceType:
+    for file_format in _FORMATS:
+        if file_format.matches(path, roots):
+            return file_format.source
     if is_image_name(path.name):
         raise SourceError(
             f"{str(path)!r} is one image, not a data set. Give its folder, or its path as Items"
         )
-    return ListFile
+    return specs.ListFile
 
 
-def _is_shard_folder(folder: Path, roots: Roots) -> bool:
-    """Whether the folder has TFRecord shards.
+def _detect_pattern(pattern: Path, roots: Roots) -> _SourceType:
+    matches = roots.glob(without_braces(pattern, roots)[0])
+    if matches and is_image_name(matches[0].name):
+        raise SourceError(
+            f"{str(pattern)!r} matches images, but a glob can only name shards. "
+            "Give the images' folder, or their paths as Items"
+        )
+    # If there are no shards, TFRecord reports that nothing matches or what the files are instead.
+    return next((kind for kind, _ in _find_shards(matches, roots)), specs.TFRecord)
 
-    Raises SourceError if it has shards but also looks like a folder of images: most of its files
-    are images, or a subfolder holds images.
-    """
+
+def _detect_folder(folder: Path, roots: Roots) -> _SourceType:
     listing = roots.listdir(folder)
     files = [name for name in listing.files if not is_junk(name)]
-    non_images = sorted(name for name in files if not is_image_name(name))
-    probed = non_images[:_MAX_PROBED]
-    shard = next((name for name in probed if looks_like_tfrecord(folder / name, roots)), None)
-    if shard is None:
-        return False
+    others = [folder / name for name in sorted(files) if not is_image_name(name)]
+    shards = dict(_find_shards(others, roots))
+    if not shards:
+        return specs.Folder
     subfolders = sorted(name for name in listing.folders if not is_junk(name))
-    if len(files) > 2 * len(non_images) or any(
+    has_images = len(files) > 2 * len(others) or any(
         any(map(is_image_name, roots.listdir(folder / name).files))
         for name in subfolders[:_MAX_PROBED]
-    ):
+    )
+    if not has_images:
+        return next(iter(shards))
+    if specs.TFRecord in shards:
         raise SourceError(
-            f"{str(folder)!r} holds both images and TFRecord shards, such as {shard!r}. Say which "
-            "you want with Folder(...) or TFRecord(...), or give a glob for the shards"
+            f"{str(folder)!r} holds both images and TFRecord shards, such as "
+            f"{shards[specs.TFRecord].name!r}. Say which you want with Folder(...) or "
+            "TFRecord(...), or give a glob for the shards"
         )
-    return True
+    # A folder of images often holds a table of labels, or the archive that it was unpacked from.
+    return specs.Folder
+
+
+def _find_shards(files: Sequence[Path], roots: Roots) -> Iterator[tuple[_SourceType, Path]]:
+    """The source and the first file of each sharded format among the first files."""
+    for matches, source, is_sharded in _FORMATS:
+        probed = files[:_MAX_PROBED] if is_sharded else ()
+        if shard := next((path for path in probed if matches(path, roots)), None):
+            yield source, shard
