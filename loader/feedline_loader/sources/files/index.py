@@ -1,29 +1,36 @@
 """The names and labels of a data set of files, stored in a few flat arrays."""
 
 import hashlib
-import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from feedline_loader.sources.base import SourceContext, short_digest
+from feedline_loader.sources.files.columns import Kind, StoredColumn
 from feedline_loader.sources.files.labels import Labels
 from feedline_loader.storage.index_cache import Arrays
 from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 5
+INDEX_VERSION = 6
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
+
+_BUILT_IN_COLUMNS = ("image", "mask", "path", "label")
+_COLUMN_PARTS = ("values", "offsets", "missing")
 
 
 class NameBuffer:
     """Collects names in chunks, so that millions of them never exist as Python objects at once."""
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
+    def __init__(self, names: Sequence[str] = (), encoding: str | None = None) -> None:
+        """By default names are in the locale's encoding, which suits names from the file system."""
         self.count = 0
+        self._encoding = encoding or sys.getfilesystemencoding()
         self._chunks: list[bytes] = []
         self._absolute_bounds: list[bytes] = []
         """The smallest and largest absolute name of each chunk, to find their common folder."""
@@ -32,7 +39,7 @@ class NameBuffer:
     def extend(self, names: Sequence[str]) -> None:
         if not names:
             return
-        chunk = os.fsencode("\0" + "\0".join(names))
+        chunk = ("\0" + "\0".join(names)).encode(self._encoding, "surrogateescape")
         if any(b"\0" + prefix in chunk for prefix in ABSOLUTE_PREFIXES):
             absolute = [name for name in chunk.split(b"\0") if name.startswith(ABSOLUTE_PREFIXES)]
             self._absolute_bounds += min(absolute), max(absolute)
@@ -79,6 +86,12 @@ class Metadata(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     versions: dict[bytes, FileVersion]
     """The version of each list file or folder that the index was built from."""
+    columns: dict[str, Kind]
+    columns_digest: str
+    layout: str
+    label_headings: tuple[str, ...]
+    """The names of the table's columns that the labels were taken from unchanged."""
+    labels_are_sets: bool
 
 
 class FileIndex:
@@ -93,6 +106,15 @@ class FileIndex:
         self.labels = (
             None if labels is None else Labels(labels, offsets, self.metadata.is_multi_hot)
         )
+        self.columns = {
+            name: StoredColumn(
+                kind,
+                arrays[f"values {name}"],
+                arrays.get(f"offsets {name}"),
+                arrays.get(f"missing {name}"),
+            )
+            for name, kind in self.metadata.columns.items()
+        }
 
     def names(self, ids: Ids) -> list[bytes]:
         return self._take("names", "offsets", ids)
@@ -113,6 +135,10 @@ def build_index(
     classes: tuple[str, ...] | None,
     warnings: Sequence[str],
     versions: dict[bytes, FileVersion],
+    *,
+    columns: Mapping[str, StoredColumn] | None = None,
+    layout: str = "",
+    label_headings: Sequence[str] = (),
 ) -> FileIndex:
     # Checkpoints store the listing digest, so what is hashed must never change.
     hashed: list[bytes | memoryview] = [names.digest()]
@@ -130,10 +156,29 @@ def build_index(
         arrays["masks"], arrays["mask_offsets"] = masks.drain()
     if classes is not None:
         num_classes = len(classes)
-    digest = short_digest(*hashed)
-    are_names = labels is not None and labels.are_names
+    kinds, columns_hash = {}, xxhash.xxh3_64()
+    for name, column in (columns or {}).items():
+        if name in _BUILT_IN_COLUMNS or (name == "class_name" and classes and labels):
+            name = f"table.{name}"
+        kinds[name] = column.kind
+        for part in _COLUMN_PARTS:
+            if (array := getattr(column, part)) is not None:
+                arrays[f"{part} {name}"] = array = np.ascontiguousarray(array)
+                columns_hash.update(f"{part} {name} {array.dtype} {array.shape}".encode())
+                columns_hash.update(array.reshape(-1).view(np.uint8))
     metadata = Metadata(
-        digest, classes, num_classes, is_multi_hot, are_names, tuple(warnings), versions
+        listing_digest=short_digest(*hashed),
+        classes=classes,
+        num_classes=num_classes,
+        is_multi_hot=is_multi_hot,
+        labels_are_names=labels is not None and labels.are_names,
+        warnings=tuple(warnings),
+        versions=versions,
+        columns=kinds,
+        columns_digest=columns_hash.hexdigest() if kinds else "",
+        layout=layout,
+        label_headings=tuple(label_headings),
+        labels_are_sets=labels is not None and labels.are_sets,
     )
     arrays["summary"] = np.frombuffer(msgspec.msgpack.encode(metadata), np.uint8)
     return FileIndex(arrays)

@@ -26,6 +26,16 @@ class Labels:
     """Whether the labels are multi-hot: k flags per sample, where 1 means the class is present."""
     are_names: bool = False
     """Whether the values were made by numbering class names."""
+    were_split: bool = False
+    """Whether the values were made by splitting cells at a separator."""
+
+    @property
+    def are_sets(self) -> bool:
+        """Whether each sample lists the numbers of its classes, as opposed to flags or values."""
+        if self.is_multi_hot or self.values.dtype.kind != "i":
+            return False
+        is_rectangle = self.values.ndim == 2 and (self.are_names or self.were_split)
+        return is_rectangle or self.offsets is not None
 
     @classmethod
     def from_flat(cls, values: NDArray[Any], counts: NDArray[np.integer[Any]]) -> "Labels":

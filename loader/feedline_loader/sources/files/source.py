@@ -67,6 +67,7 @@ class FileSource(Source):
         self.labels_are_names = index.metadata.labels_are_names
         self.warnings = index.metadata.warnings
         self.listing_digest = index.metadata.listing_digest
+        self.layout = index.metadata.layout
         sizes = self._measure(snapshot or context.roots)
         self.content_digest = short_digest(sizes.data)
         # The sizes of the masks, if any, follow those of the images.
@@ -76,6 +77,7 @@ class FileSource(Source):
         self._columns = [*columns, "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
+        self._columns += index.columns
         if not trees:  # The paths come from the user, not from a scan, so they may be wrong.
             self._check_first_paths()
         self._watch = self._watch_folders()
@@ -105,6 +107,8 @@ class FileSource(Source):
                 self._read_masks(ids, rows)
             elif column == "path":
                 rows.columns[column] = [display_name(name) for name in self.names(ids)]
+            elif column in self.index.columns:
+                rows.columns[column] = self.index.columns[column].take(ids)
             elif self.index.labels is not None:
                 labels = self.index.labels.take(ids)
                 rows.columns[column] = labels if column == "label" else self._class_names(labels)

@@ -45,7 +45,7 @@ def test_items_keep_the_type_and_shape_of_their_labels(data, labels, dtype, num_
 
 def test_items_that_cannot_work_are_refused(data):
     touch(data, *NAMES)
-    with pytest.raises(SourceError, match=r"labels\[1\] is the name 'x'"):
+    with pytest.raises(SourceError, match=r"labels\[1\]: the label is 'x'"):
         open_local(Items(NAMES, [0, "x", 1]), data)
     with pytest.raises(SourceError, match=r"labels\[2\]: the label is 2.* 0 to 1"):
         open_local(Items(NAMES, [0, 1, 2], classes=["a", "b"]), data)
