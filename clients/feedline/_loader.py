@@ -41,6 +41,7 @@ from feedline._transport.grouping import SampleGrouper
 from feedline._transport.query import named_recipe
 from feedline._transport.server_pool import ServerPool
 from feedline._warnings import warn
+from feedline.presets._torchvision import warn_if_random_per_batch
 from feedline_protocol.errors import RecipeError, StateError
 from feedline_protocol.framing import text_of
 from feedline_protocol.messages import DatasetInfo, FieldSpec
@@ -133,6 +134,8 @@ class Loader:
             server, server_options, timeout, shared_memory, key, compact
         )
         self._batch_sampler = as_batch_sampler(recipe, sampler, batch_sampler)
+        if recipe.batch_size is not None or batch_sampler is not None:
+            warn_if_random_per_batch(transform)
         note_initial_epoch(find_epoch_sampler(self._batch_sampler))
         self._keep_shapes = keep_shapes
         self._is_made_in_worker = dataloader_workers() > 0

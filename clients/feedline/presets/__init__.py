@@ -11,6 +11,7 @@ from feedline.presets._classification import (
 )
 from feedline.presets._simclr import simclr
 from feedline.presets._stackgan import stackgan
+from feedline.presets._torchvision import from_torchvision
 
 __all__ = [
     "IMAGENET_MEAN",
@@ -18,6 +19,7 @@ __all__ = [
     "cifar_train",
     "convmixer",
     "detection",
+    "from_torchvision",
     "imagenet_eval",
     "imagenet_train",
     "inception",
