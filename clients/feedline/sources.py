@@ -1,5 +1,25 @@
 """The sources that a recipe can read its samples from."""
 
-from feedline_protocol.sources import Auto, Folder, Items, ListFile, Mix, Source, Split, TFRecord
+from feedline_protocol.sources import (
+    Auto,
+    Folder,
+    Items,
+    ListFile,
+    Mix,
+    Source,
+    Split,
+    TFRecord,
+    WebDataset,
+)
 
-__all__ = ["Auto", "Folder", "Items", "ListFile", "Mix", "Source", "Split", "TFRecord"]
+__all__ = [
+    "Auto",
+    "Folder",
+    "Items",
+    "ListFile",
+    "Mix",
+    "Source",
+    "Split",
+    "TFRecord",
+    "WebDataset",
+]

@@ -135,6 +135,20 @@ class TFRecord(BaseSource, frozen=True, tag="tfrecord"):
     label_key: Name | None = None
 
 
+class WebDataset(BaseSource, frozen=True, tag="webdataset"):
+    """Tar shards in which the files that share a name are one sample.
+
+    `path` is one or more files, folders, globs or brace patterns such as "train-{000..099}.tar".
+    Every extension is a column, and "json.width" is a value inside the JSON. The columns `image`
+    and `label` are `image_key` and `label_key`: by default the sample's image, and "cls" or else
+    "json.label".
+    """
+
+    path: Name | tuple[Name, ...]
+    image_key: Name | None = None
+    label_key: Name | None = None
+
+
 class Mix(BaseSource, frozen=True, tag="mix"):
     """Several sources joined in order. The added column `source` is each sample's source index.
 
@@ -144,7 +158,7 @@ class Mix(BaseSource, frozen=True, tag="mix"):
 
     _converters: ClassVar = {"sources": paths_to_sources}
 
-    sources: tuple[Auto | Folder | ListFile | Items | TFRecord, ...]
+    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset, ...]
     weights: tuple[Weight, ...] | None = None
 
     def check(self) -> None:
@@ -158,4 +172,4 @@ class Mix(BaseSource, frozen=True, tag="mix"):
             self.refuse("weights", "must hold one number per source, and not only zeros")
 
 
-Source = Auto | Folder | ListFile | Items | TFRecord | Mix
+Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Mix

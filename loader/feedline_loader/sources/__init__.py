@@ -15,6 +15,7 @@ from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
 from feedline_loader.sources.mix import open_mix
 from feedline_loader.sources.tfrecord.source import TFRecordSource
+from feedline_loader.sources.webdataset.source import WebDatasetSource
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
 
@@ -27,6 +28,7 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
     specs.ListFile: open_list,
     specs.Mix: lambda spec, context: open_mix(spec, context, open_source),
     specs.TFRecord: TFRecordSource,
+    specs.WebDataset: WebDatasetSource,
 }
 
 

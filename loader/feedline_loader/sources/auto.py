@@ -10,6 +10,7 @@ from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.shards.braces import has_braces
 from feedline_loader.sources.shards.find import without_braces
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
+from feedline_loader.sources.webdataset.samples import looks_like_webdataset
 from feedline_loader.storage.roots import Roots
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
@@ -30,6 +31,7 @@ class _Format(NamedTuple):
 # The first match wins. Any other file is a list file, and any other folder is a folder of images.
 _FORMATS = (
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
+    _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
 )  # fmt: skip
 
 

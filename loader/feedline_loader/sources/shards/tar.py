@@ -4,6 +4,7 @@
 """
 
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -132,9 +133,17 @@ class TarListing:
         They are there if archives were joined with `cat`, or if a download left a hole.
         """
         for start in range(offset, self._size, _MAX_EXTENSION_BYTES):
-            if (data := self._read(_MAX_EXTENSION_BYTES, start)).count(0) < len(data):
+            if not (data := self._read(_MAX_EXTENSION_BYTES, start)):
+                return
+            if data.count(0) < len(data):
                 self.damage = Damage.DATA_AFTER_END
                 return
+
+
+def member_name(headers: bytes) -> bytes:
+    """The name in the bytes from a member's `start` to its `offset`, or b"" if they are corrupt."""
+    listing = TarListing(lambda size, offset: headers[offset : offset + size], sys.maxsize)
+    return next((member.name for member in listing), b"")
 
 
 def is_header(block: bytes) -> bool:

@@ -1,0 +1,1 @@
+"""`WebDataset`: tar shards in which the files that share a name make up one sample."""
