@@ -104,10 +104,13 @@ class FieldSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
     name: str
     dtype: str
-    """A NumPy dtype name, or "str" or "bytes"."""
+    """A NumPy dtype name, "str", "bytes", or "object" for nested values."""
     shape: tuple[int | None, ...]
     """The shape of one sample, with None for a dimension that varies."""
     ragged: bool = False
+    parts: "tuple[FieldSpec, ...]" = ()
+    """For "object": one part, which describes a value. For a part of the dtype "tuple" or "dict":
+    its items, named by position or key. A part has the dtype "mixed" if its values are unlike."""
 
 
 class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -197,7 +200,14 @@ class TextColumn(msgspec.Struct, frozen=True, tag="text"):
     values: list[Any]
 
 
-WireColumn = DenseColumn | RaggedColumn | TextColumn
+class NestedColumn(msgspec.Struct, frozen=True, tag="nested"):
+    """A column of nested values, as `nested.pack` writes it."""
+
+    structure: bytes
+    buffer: Buffer
+
+
+WireColumn = DenseColumn | RaggedColumn | TextColumn | NestedColumn
 
 
 class EditedField(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._batch.batch import Batch
+from feedline._batch.nested import map_arrays, stack_samples, to_samples
 from feedline._preview.legend import Legend
 from feedline._sampling.schedule import Step
 from feedline._transport.shared_memory import MappedSlot
@@ -15,6 +16,7 @@ from feedline_protocol.columns import aligned_empty, stack_rows
 from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import BatchError, RecipeError
 from feedline_protocol.messages import FieldSpec
+from feedline_protocol.nested import NESTED_DTYPE, gather, is_nested
 from feedline_protocol.recipe import Recipe
 
 Output = str | Sequence["Output"] | Set[str] | Mapping[str, "Output"]
@@ -90,21 +92,44 @@ class Collator:
 
     def _collate(self, step: Step, reply: ReceivedBatch) -> Any:
         batch = self._unstacked_batch(step, reply)
+        if self.unbatched or self.collate_fn:
+            self._rebuild_nested(batch)
         if self.unbatched:
             if not (len(batch.ids) and batch.mask[0]) and self.recipe.last_batch != "pad":
                 return SKIPPED
             sample = _sample_at(batch, 0)
             # A sample that the trainer keeps must not hold on to the memory of its whole group.
             sample = self._to_output(sample.with_fields({k: _copy(v) for k, v in sample.items()}))
-            return self.collate_fn(sample) if self.collate_fn else sample
+            return self._call_collate_fn(sample) if self.collate_fn else sample
         if self.collate_fn:
             rows = range(len(batch.ids))
-            return self.collate_fn([self._to_output(_sample_at(batch, row)) for row in rows])
+            return self._call_collate_fn([self._to_output(_sample_at(batch, row)) for row in rows])
         fields = batch._columns
         for name, column in fields.items():
-            if isinstance(column, list):
+            if is_nested(column):
+                fields[name] = stack_samples(column, name, batch.names)
+            elif isinstance(column, list):
                 fields[name] = _stack(column, self.specs[name], batch.names)
         return self._to_output(batch)
+
+    def _rebuild_nested(self, batch: Batch) -> None:
+        """Replace each nested column with its values, as the data set returned them."""
+        for name, column in batch.items():
+            if is_nested(column):
+                batch[name] = to_samples(
+                    gather(column),
+                    len(column),
+                    lambda array, details: self.to_tensor(array),
+                    copy=self.unbatched,
+                )
+
+    def _call_collate_fn(self, samples: Any) -> Any:
+        assert self.collate_fn is not None
+        batch = self.collate_fn(samples)
+        # A function that is written for a data set's own samples may return NumPy arrays.
+        if any(spec.dtype == NESTED_DTYPE for spec in self.specs.values()):
+            return map_arrays(batch, self.to_tensor)
+        return batch
 
     def _unstacked_batch(self, step: Step, reply: ReceivedBatch) -> Batch:
         """The reply's columns in their fields' types, with skipped samples masked or removed."""
@@ -136,7 +161,10 @@ class Collator:
         """Converts the fields of `batch` in place."""
         fields = batch._columns
         for name, value in fields.items():
-            fields[name] = self._to_tensors(value)
+            if self.specs[name].dtype != NESTED_DTYPE:
+                fields[name] = self._to_tensors(value)
+            elif not self.collate_fn:
+                fields[name] = map_arrays(value, self.to_tensor)
         if self.output is None:
             batch._legend = self.legend
             return batch
@@ -180,6 +208,8 @@ def _copy(value: Any) -> Any:
 
 def _coerce_column(column: Any, spec: FieldSpec) -> Any:
     """Cast a field's default and empty values to its dtype, so all batches have that dtype."""
+    if spec.dtype == NESTED_DTYPE:
+        return column
     if spec.dtype in ("str", "bytes"):
         return [_coerce_text(row, spec.ragged) for row in column]
     if isinstance(column, np.ndarray):

@@ -16,12 +16,14 @@ from feedline._transport.server_pool import ServerPool
 from feedline._transport.unpacking import ReceivedBatch
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import FieldSpec
+from feedline_protocol.nested import NESTED_DTYPE, NestedRow
 from feedline_protocol.ops import Pad
 from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.recipe import Recipe
 
 _MAX_GROUP_ROWS = 64
 _MAX_GROUP_BYTES = 20 << 20
+_UNTYPED = ("str", "bytes", NESTED_DTYPE)
 
 
 class SampleGrouper:
@@ -80,7 +82,7 @@ class SampleGrouper:
     def _keeps_types(self, reply: ReceivedBatch) -> bool:
         """False if a record of an unusual type may have changed the type of the other rows."""
         return all(
-            self._specs[name].dtype in ("str", "bytes", str(getattr(column[0], "dtype", "")))
+            self._specs[name].dtype in (*_UNTYPED, str(getattr(column[0], "dtype", "")))
             for name, column in reply.columns.items()
             if name not in reply.compact
         )
@@ -94,4 +96,6 @@ def _cancel(group: "weakref.ref[Future[ReceivedBatch]]", _: object) -> None:
 def _nbytes(value: Any) -> int:
     if isinstance(value, list):
         return sum(map(_nbytes, value))
+    if isinstance(value, NestedRow):
+        return value.nbytes
     return len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._transport.shared_memory import MappedSlot, SlotTable
-from feedline_protocol import messages
+from feedline_protocol import messages, nested
 from feedline_protocol.columns import ALIGNMENT, address_of, aligned_empty
 from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ROW_TYPE, texts_of
@@ -81,6 +81,9 @@ def unpack(
             memory = _aligned(frames[column.buffer.frame or 0])
         if isinstance(column, messages.DenseColumn):
             return _view(memory, 0, column.shape, column.dtype)
+        if isinstance(column, messages.NestedColumn):
+            node = nested.unpack(column.structure, memory)
+            return nested.rows_of(node, len(reply.names), len(column.structure) + len(memory))
         rows = zip(column.offsets, column.shapes, strict=True)
         return [_view(memory, start, shape, column.dtype) for start, shape in rows]
 

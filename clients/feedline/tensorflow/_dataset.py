@@ -15,6 +15,7 @@ from feedline._transport.discovery import ServerSpec
 from feedline.tensorflow._loader import DatasetLoader
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.messages import FieldSpec
+from feedline_protocol.nested import NESTED_DTYPE
 from feedline_protocol.recipe import Recipe
 
 _generators: list[Any] = []
@@ -176,6 +177,17 @@ ROW_SPECS = {
 
 
 def tensor_spec(field: FieldSpec, batch_shape: tuple[int | None, ...]) -> Any:
+    if field.dtype in (NESTED_DTYPE, "tuple", "dict"):
+        parts = {part.name: tensor_spec(part, batch_shape) for part in field.parts}
+        if field.dtype == NESTED_DTYPE:
+            return parts[field.name]
+        return parts if field.dtype == "dict" else tuple(parts.values())
+    if field.dtype == "mixed":
+        raise RecipeError(
+            f"The samples differ in the type or structure of {field.name!r}, or it is None, and "
+            "TensorFlow must know the types in advance. Give the recipe fields that leave it out "
+            "or pad it, or pass collate_fn and output_signature."
+        )
     dtype = tf.string if field.dtype in ("str", "bytes") else tf.as_dtype(field.dtype)
     if not field.ragged:
         return tf.TensorSpec((*batch_shape, *field.shape), dtype)

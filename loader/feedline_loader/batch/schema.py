@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from feedline_loader.batch.nested_spec import describe_nested
 from feedline_loader.limits import DataLimits
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import BatchContext, FieldPlan
@@ -19,6 +20,7 @@ from feedline_protocol.errors import LimitError, SourceError
 from feedline_protocol.framing import sendable, text_of
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import DatasetInfo, FieldSpec
+from feedline_protocol.nested import is_nested
 from feedline_protocol.recipe import Recipe
 
 _SURVEY_SAMPLES = 16
@@ -107,6 +109,8 @@ class Schema:
 
 def _describe(name: str, column: Column, *, ragged: bool, varying: tuple[int, ...]) -> FieldSpec:
     """An axis has a fixed length if all rows agree on that length and it is not in `varying`."""
+    if is_nested(column):
+        return describe_nested(name, column)
     if not is_numeric(column):
         items = [item for row in column for item in (row if isinstance(row, list) else [row])]
         kind = "str" if any(isinstance(item, str) for item in items) else "bytes"
@@ -130,6 +134,8 @@ def _stack_column(column: Column, *, scalar: bool, ragged: bool) -> Column:
     """Stack rows of equal shape and type into one array. Otherwise the client gets a list."""
     if isinstance(column, np.ndarray):
         return list(column) if ragged else column
+    if is_nested(column):
+        return column
     rows = column
     if set(map(type, column)) != {np.ndarray}:
         is_array = [isinstance(value, np.ndarray | np.generic) for value in column]

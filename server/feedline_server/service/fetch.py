@@ -13,7 +13,7 @@ import numpy as np
 from feedline_loader.batch.builder import BuiltBatch, PendingBatch
 from feedline_loader.engines.base import Engine
 from feedline_loader.sources.base import Column
-from feedline_protocol import messages
+from feedline_protocol import messages, nested
 from feedline_protocol.columns import is_numeric
 from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ALIGNMENT, encode_rows
@@ -218,6 +218,11 @@ def _pack_column(column: Column, allocator: BatchAllocator) -> messages.WireColu
     if isinstance(column, np.ndarray):
         dtype_name = _name_of(column.dtype)
         return messages.DenseColumn(dtype_name, column.shape, allocator.place(column))
+    if nested.is_nested(column):
+        structure, flat = nested.pack(
+            nested.gather(column), lambda size: allocator.allocate([size], np.uint8)
+        )
+        return messages.NestedColumn(structure, allocator.place(flat))
     if not is_numeric(column):
         return messages.TextColumn(list(column))
     dtype = column[0].dtype  # The builder gives all rows the same dtype.
