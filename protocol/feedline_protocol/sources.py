@@ -1,9 +1,16 @@
 """Where samples come from. A source has named columns, which a recipe's fields read."""
 
+import datetime
+import os
+import re
 from typing import Any, ClassVar, Literal
+
+import msgspec
 
 from feedline_protocol.sampling import Weight
 from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec, bools_to_ints
+
+_PLACEHOLDER = re.compile(r"\{[^{}:!]+(:0[0-9]{1,2}d?)?\}")
 
 
 class Split(Spec, frozen=True):
@@ -63,7 +70,9 @@ class Folder(BaseSource, frozen=True, tag="folder"):
 
 
 class ListFile(BaseSource, frozen=True, tag="list"):
-    """A text file with a path and its labels on each line. Columns: `image`, `label`, `path`.
+    """A table with a row for each image: CSV, TSV, space-separated text or JSON Lines.
+
+    Columns: `image`, `label`, `path`, and each other column of the table in its own type.
 
     Options left at None are detected from the file. Paths are relative to `root`, by default the
     list's folder. A space as `delimiter` matches any run of white space. `header` says whether the
@@ -72,6 +81,10 @@ class ListFile(BaseSource, frozen=True, tag="list"):
     The `_column` options take a name in the header, a position from 0, or -1 for the last column.
     `label_column` may list several columns, or be `()` for no labels. `label_separator` splits the
     labels within one column. `mask_column` holds the paths of masks, and adds the column `mask`.
+
+    `path_template` builds the path from columns, as in "train/{breed}/{id}.jpg" or "{0:06}.jpg".
+    `label_from` takes the label from the name of the image's folder, or from the first word of the
+    label's cell. `missing_label` is the value of an empty label cell.
     """
 
     path: Name
@@ -85,6 +98,9 @@ class ListFile(BaseSource, frozen=True, tag="list"):
     label_type: Literal["int", "float", "name"] | None = None
     label_separator: Name | None = None
     mask_column: int | str | None = None
+    path_template: Name | None = None
+    label_from: Literal["folder", "first_word"] | None = None
+    missing_label: int | float | Name | None = None
 
     def check(self) -> None:
         super().check()
@@ -94,21 +110,65 @@ class ListFile(BaseSource, frozen=True, tag="list"):
             self.refuse("encoding", "must be a text encoding that Python knows, such as 'cp1252'")
         if isinstance(self.path_column, int) and self.path_column < -1:
             self.refuse("path_column", "must be a position from 0, or -1 for the last")
+        if self.path_template is not None:
+            literal, count = _PLACEHOLDER.subn("", re.sub(r"\{\{|\}\}", "", self.path_template))
+            if not count or set(literal) & set("{}\0"):
+                self.refuse("path_template", "must name columns, as in '{id}.jpg' or '{0:06}.jpg'")
+            if self.path_column is not None:
+                self.refuse("path_column", "must be left out with path_template")
+        if self.label_from == "folder" and self.label_column is not None:
+            self.refuse("label_column", "must be left out with label_from='folder'")
+        if isinstance(self.missing_label, str) and "\0" in self.missing_label:
+            self.refuse("missing_label", "must not hold a NUL character")
+
+
+def _plain_cell(value: Any) -> Any:
+    """A value of a table as built-in types. NaN, and pandas' NA and NaT, become None."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if getattr(getattr(value, "dtype", None), "kind", "") == "M":
+        value = value.astype(str)  # `tolist` would turn NumPy's dates into nanoseconds.
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value if value == value else None
+    if isinstance(value, list | tuple | range):
+        return [_plain_cell(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain_cell(item) for key, item in value.items()}
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | os.PathLike):
+        return str(value)
+    raise TypeError(type(value).__name__)
 
 
 class Items(BaseSource, frozen=True, tag="items"):
     """Image paths and their labels, given as lists. Columns: `image`, `label`, `path`.
 
-    A label is a number, a class name or a sequence of numbers, where True is 1 and False is 0.
+    A label is a number, a class name or a sequence of either, where True is 1 and False is 0.
     Relative paths start from `root`. `masks` has one path per image, and adds the column `mask`.
+    `columns` adds more: it maps each name to a list or an array, or is a pandas DataFrame.
     """
 
     _converters: ClassVar = {"labels": bools_to_ints}
 
     paths: tuple[Name, ...]
-    labels: tuple[int | float | str | tuple[int | float, ...], ...] | None = None
+    labels: tuple[int | float | str | tuple[int | float | str, ...], ...] | None = None
     root: str | None = None
     masks: tuple[Name, ...] | None = None
+    columns: dict[Name, tuple[Any, ...]] | None = None
+
+    def __post_init__(self) -> None:
+        # Convert first, since a DataFrame would otherwise be taken for an array of rows.
+        if self.columns is not None and hasattr(self.columns, "items"):
+            try:
+                columns = _plain_cell(dict(self.columns.items()))
+            except TypeError as error:
+                self.refuse("columns", f"must hold numbers, text or lists of them, not {error}")
+            msgspec.structs.force_setattr(self, "columns", columns or None)
+        super().__post_init__()
+
+    def __hash__(self) -> int:
+        return hash(self.paths)  # The default would fail on the dict.
 
     def check(self) -> None:
         super().check()
@@ -121,6 +181,11 @@ class Items(BaseSource, frozen=True, tag="items"):
             self.refuse("masks", f"must hold one mask for each of the {len(self.paths)} paths")
         if self.labels is not None and len(self.labels) != len(self.paths):
             self.refuse("labels", f"must hold one label for each of the {len(self.paths)} paths")
+        for name, values in (self.columns or {}).items():
+            if len(values) != len(self.paths):
+                self.refuse(
+                    "columns", f"must hold {len(self.paths)} values in {name!r}, as in paths"
+                )
 
 
 class TFRecord(BaseSource, frozen=True, tag="tfrecord"):

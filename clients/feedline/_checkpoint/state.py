@@ -111,7 +111,7 @@ def data_differences(mine: DatasetInfo, theirs: DatasetInfo, here: str, there: s
     if mine.listing_digest != theirs.listing_digest:
         return ["the data set differs in its samples' names, order or labels"]
     if mine.content_digest != theirs.content_digest:
-        return ["the data set differs in the contents of its files"]
+        return ["the data set differs in the contents of its files or columns"]
     if mine.classes and theirs.classes and mine.classes != theirs.classes:
         return [_OTHER_CLASSES]
     return []

@@ -22,7 +22,7 @@ from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import BatchContext, DeferredEdits, FieldPlan
 from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
-from feedline_loader.sources.base import Rows, Source
+from feedline_loader.sources.base import Rows, Source, short_digest
 from feedline_protocol.columns import Column
 from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import ProtocolError
@@ -98,6 +98,10 @@ class BatchBuilder:
         survey = run_survey(self._build_survey, recipe, source, limits)
         self._schema = Schema(self._fields, survey)
         self.info = self._schema.dataset_info(source)
+        tables = source.table_columns
+        if digests := [tables[name].digest for name in sorted({*self._source_columns} & {*tables})]:
+            digest = short_digest(" ".join([source.content_digest, *digests]).encode())
+            self.info = msgspec.structs.replace(self.info, content_digest=digest)
         if any(isinstance(op, Decode) and op.reduced for _, op in self._decode_groups):
             self._warn_unless_engine_reduces()
         self._finishers: dict[str, Finisher] = {}
@@ -118,6 +122,8 @@ class BatchBuilder:
             may_be_absent = field.spec.optional or field.spec.default is not None
             if self._source.require(field.column, optional=may_be_absent and not field.decode_op):
                 self._source_columns.append(field.column)
+                if stored := self._source.table_columns.get(field.column):
+                    field.stored_dtype = stored.dtype
             elif field.spec.optional:
                 return
         for column in (column for op in field.spec.ops for column in op.extra_columns()):
@@ -229,6 +235,7 @@ class BatchBuilder:
     ) -> BatchContext:
         """Compute every field, or raise BadRows. Cheap checks run before the costly engine."""
         batch = BatchContext(stored.columns, self._limits, self._source.num_classes)
+        batch.labels_are_sets = self._source.labels_are_sets
         batch.deferred = {name: DeferredEdits() for name in compact if name in self._edited}
         as_uint8 = [name for name in compact if self._finishers[name].finishing]
         with _timed(seconds, "plan"):

@@ -28,12 +28,13 @@ def soft_labels(op: ops.SoftLabels, column: Column, context: OpContext) -> Colum
         op.refuse("num_classes", "must be given, since the source does not know it")
     context.batch.limits.check_batch(len(column), len(column) * count * 4)
     labels = np.zeros((len(column), count), np.float32)
+    are_sets = context.batch.labels_are_sets and context.column == "label"
 
     def fill(weights: Array, value: Any) -> None:
         values = as_numbers(value, repr(context.field)).ravel().tolist()
-        if len(values) == 1 and 0 <= values[0] < count and values[0] % 1 == 0:
-            weights[int(values[0])] = 1
-        elif len(values) == count and set(values) <= {0, 1}:
+        if (are_sets or len(values) == 1) and all(0 <= v < count and v % 1 == 0 for v in values):
+            weights[list(map(int, values))] = 1
+        elif len(values) == count and set(values) <= {0, 1} and not are_sets:
             weights[:] = values
         else:
             found = values[0] if len(values) == 1 else f"{len(values)} numbers"

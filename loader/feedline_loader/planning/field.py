@@ -43,6 +43,8 @@ class BatchContext:
     limits: DataLimits = field(default_factory=DataLimits)
     num_classes: int | None = None
     """The number of classes, if the source knows it."""
+    labels_are_sets: bool = False
+    """Whether the source's labels list the numbers of each sample's classes."""
     plans: dict[str, ImagePlan] = field(default_factory=dict)
     kept_boxes: dict[str, list[NDArray[np.bool_]]] = field(default_factory=dict)
     mask_fields: set[str] = field(default_factory=set)
@@ -64,6 +66,8 @@ class OpContext:
     field: str
     draws: Draws
     batch: BatchContext
+    column: str | None = None
+    """The source column that the field reads."""
 
     def edit(self, images: Column, edit: Edit, noise: Array | None = None) -> None:
         """Apply an edit to the field's images, or record it if the field is to be finished later.
@@ -111,6 +115,8 @@ class FieldPlan:
         self.spec = field
         self.name = field.name
         self.column = field.source_column()
+        self.stored_dtype: str | None = None
+        """The type of the source's column, if the source knows it."""
         self.decode_op: ops.Decode | ops.RawPixels | None = None
         self.image_ops: list[tuple[BaseOp, tuple[str, int]]] = []
         self.value_ops: list[tuple[BaseOp, tuple[str, int]]] = []
@@ -149,26 +155,38 @@ class FieldPlan:
         if self.column is None:
             return []
         column = batch.columns.get(self.column, [None] * rows)
-        if isinstance(column, np.ndarray) or all(value is not None for value in column):
+        if isinstance(column, np.ndarray):
             return column
-        return map_rows(lambda value: self._default() if value is None else value, column)
+        if any(value is None for value in column):
+            column = map_rows(lambda value: self._default() if value is None else value, column)
+        if self.stored_dtype in (None, "str", "object") or isinstance(
+            self.spec.default, str | None
+        ):
+            return column
+        # Every batch gets the same type, whether or not it has a missing value.
+        default = np.array(self.spec.default)
+        dtype = np.dtype(self.stored_dtype)
+        if dtype.kind != "f" and (default.astype(dtype) != default).any():
+            dtype = np.result_type(dtype, default.dtype)
+        return [v.astype(dtype, copy=False) if isinstance(v, np.ndarray) else v for v in column]
 
     def run_value_ops(self, column: Column, batch: BatchContext, draws: Draws) -> None:
         """Run the value ops on `column`, and store the result in `batch.outputs`."""
         for op, key in self.value_ops:
-            context = OpContext(self.name, draws.substream(self.name, *key), batch)
+            context = OpContext(self.name, draws.substream(self.name, *key), batch, self.column)
             column = VALUE_OPS[type(op)](op, column, context)
         batch.outputs[self.name] = column
 
-    def _default(self) -> Array | bytes:
+    def _default(self) -> Array | bytes | str:
         default: Any = self.spec.default
         if default is None:
             raise SampleError(
                 f"the record lacks {self.column!r}; give Field({self.name!r}) a default"
             )
         if isinstance(default, str):
-            return default.encode()
+            return default if self.stored_dtype in ("str", "object") else default.encode()
         values = np.atleast_1d(default)
         if values.size == 0:
             return values.astype(np.int64)
-        return values.astype(np.float32) if values.dtype.kind == "f" else values
+        is_float = values.dtype.kind == "f" and not self.stored_dtype
+        return values.astype(np.float32) if is_float else values

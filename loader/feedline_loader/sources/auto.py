@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.names import is_image_name, is_junk
+from feedline_loader.sources.listfile.source import find_metadata
 from feedline_loader.sources.shards.braces import has_braces
 from feedline_loader.sources.shards.find import without_braces
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
@@ -45,6 +46,8 @@ def detect_source(spec: specs.Auto, context: SourceContext) -> specs.Source:
         kind = _detect_pattern(path, roots)
     else:
         kind = _detect_folder(path, roots) if is_folder else _detect_file(path, roots)
+    if kind is specs.Folder and (metadata := find_metadata(spec, context)):
+        return metadata
     return kind(spec.path, split=spec.split, classes=spec.classes)
 
 

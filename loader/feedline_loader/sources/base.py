@@ -4,9 +4,11 @@ import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,6 +79,14 @@ class Rows:
     """Optional: `Source.names` of the rows, if reading them has looked the names up anyway."""
 
 
+class TableColumn(NamedTuple):
+    dtype: str
+    """A NumPy dtype name, "str" or "object". A field's default is given in this type."""
+    digest: str
+    """A hash of the values. A source's own digests leave them out, so that editing a column
+    affects only the recipes that read it."""
+
+
 class Source(ABC):
     """An open data set. Many threads read it at once."""
 
@@ -106,6 +116,10 @@ class Source(ABC):
     labels_are_names: bool = False
     """Whether labels are stored as class names, and get their numbers from their position in
     `classes`. False if they are stored as numbers."""
+    labels_are_sets: bool = False
+    """Whether each label lists the numbers of the sample's classes, as opposed to flags."""
+    table_columns: Mapping[str, TableColumn] = MappingProxyType({})
+    """The further columns of a table of files, such as captions and weights."""
 
     @abstractmethod
     def columns(self) -> list[str]:

@@ -101,6 +101,14 @@ class MixedSource(Source):
         counts = [len(classes or ()), *(part.num_classes or 0 for part in parts)]
         self.num_classes = max(counts) or None
         self.is_multi_hot = all(part.is_multi_hot for part in parts)
+        self.labels_are_sets = any(part.labels_are_sets for part in parts) and not any(
+            part.is_multi_hot for part in parts
+        )
+        self.table_columns = {
+            name: column._replace(digest=" ".join(str(p.table_columns.get(name)) for p in parts))
+            for part in parts
+            for name, column in part.table_columns.items()
+        }
         self.listing_digest = short_digest(" ".join(part.listing_digest for part in parts).encode())
         self.content_digest = short_digest(" ".join(part.content_digest for part in parts).encode())
         self.layout = " ".join(f"Source {n}: {p.layout}" for n, p in enumerate(parts) if p.layout)

@@ -51,7 +51,7 @@ class SoftLabels(ValueOp, frozen=True, tag="soft_labels"):
 
     `num_classes` defaults to the source's number of classes, but must be given if the field has an
     Offset or reads a column other than `label`. A label that already holds a 0/1 flag for each
-    class is not converted, only smoothed.
+    class is not converted, only smoothed. A list of classes becomes such flags.
     """
 
     gives = Form.FINAL

@@ -44,6 +44,7 @@ class _SharedSource:
     def __post_init__(self) -> None:
         source = self.source
         identity = [source.listing_digest, source.content_digest, ascii(source.classes)]
+        identity += [column.digest for column in source.table_columns.values()]
         self.data_id = _digest(identity).hex()[:32]
         weakref.finalize(self, source.close)
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,25 +13,24 @@ from numpy.typing import NDArray
 from feedline_protocol.columns import Column
 from feedline_protocol.keyed import Ids
 
-Kind = Literal["numbers", "text", "objects"]
 _NUMBER_TYPES = {bool, int, float}
 _MAX_EXACT_FLOAT = 2**53
 
 
 @dataclass(frozen=True)
 class StoredColumn:
-    kind: Kind
-    """Text is stored as UTF-8, and objects (such as bytes, or lists of text) as msgpack."""
+    dtype: str
+    """A NumPy dtype name, "str" (stored as UTF-8), or "object" (stored as msgpack)."""
     values: NDArray[Any]
     offsets: Ids | None = None
     """Where each row starts in `values`, and where the last ends. None for rows of one shape."""
     missing: NDArray[np.bool_] | None = None
 
     @classmethod
-    def from_bytes(cls, kind: Kind, rows: Iterable[bytes]) -> "StoredColumn":
+    def from_bytes(cls, dtype: str, rows: Iterable[bytes]) -> "StoredColumn":
         blob = bytearray()
         ends = np.fromiter((blob.extend(row) or len(blob) for row in rows), np.int64)
-        return cls(kind, np.frombuffer(blob, np.uint8), np.concatenate([[0], ends]))
+        return cls(dtype, np.frombuffer(blob, np.uint8), np.concatenate([[0], ends]))
 
     def take(self, ids: Ids) -> Column:
         rows: Column
@@ -47,9 +46,9 @@ class StoredColumn:
         return [None if gap else row for gap, row in zip(self.missing[ids], rows, strict=True)]
 
     def _decode(self, row: NDArray[Any]) -> Any:
-        if self.kind == "text":
+        if self.dtype == "str":
             return str(row.data, "utf-8", "surrogatepass")
-        return msgspec.msgpack.decode(row.data) if self.kind == "objects" else row.copy()
+        return msgspec.msgpack.decode(row.data) if self.dtype == "object" else row.copy()
 
 
 def store_columns(columns: Mapping[str, Column]) -> Iterator[tuple[str, StoredColumn]]:
@@ -67,7 +66,7 @@ def store_columns(columns: Mapping[str, Column]) -> Iterator[tuple[str, StoredCo
 
 def _store(rows: Column) -> StoredColumn:
     if isinstance(rows, np.ndarray):
-        return StoredColumn("numbers", rows)
+        return StoredColumn(rows.dtype.name, rows)
     missing = np.array([row is None for row in rows])
     present = [row for row in rows if row is not None]
     column = _store_present(present)
@@ -84,16 +83,17 @@ def _store(rows: Column) -> StoredColumn:
 def _store_present(rows: list[Any]) -> StoredColumn:
     types = set(map(type, rows))
     if types <= _NUMBER_TYPES and (numbers := exact_numbers(rows)) is not None:
-        return StoredColumn("numbers", numbers)
-    if types <= {str, *_NUMBER_TYPES}:
-        texts = (str(row).encode(errors="surrogatepass") for row in rows)
-        return StoredColumn.from_bytes("text", texts)
+        return StoredColumn(numbers.dtype.name, numbers)
     if types <= {list, tuple, np.ndarray}:
         numbers = exact_numbers(list(itertools.chain.from_iterable(rows)))
         if numbers is not None:
-            return StoredColumn("numbers", numbers, np.cumsum([0, *map(len, rows)]))
-    encode = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist()).encode
-    return StoredColumn.from_bytes("objects", map(encode, rows))
+            return StoredColumn(numbers.dtype.name, numbers, np.cumsum([0, *map(len, rows)]))
+    if not types <= {str, *_NUMBER_TYPES}:
+        with contextlib.suppress(OverflowError, UnicodeError):
+            encode = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist()).encode
+            return StoredColumn.from_bytes("object", map(encode, rows))
+    texts = (str(row).encode(errors="surrogatepass") for row in rows)
+    return StoredColumn.from_bytes("str", texts)
 
 
 def exact_numbers(values: list[Any]) -> NDArray[Any] | None:

@@ -9,18 +9,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedline_loader.sources.base import SourceContext, short_digest
-from feedline_loader.sources.files.columns import Kind, StoredColumn
+from feedline_loader.sources.base import SourceContext, TableColumn, short_digest
+from feedline_loader.sources.files.columns import StoredColumn
 from feedline_loader.sources.files.labels import Labels
 from feedline_loader.storage.index_cache import Arrays
 from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 6
+INDEX_VERSION = 7
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
 
-_BUILT_IN_COLUMNS = ("image", "mask", "path", "label")
 _COLUMN_PARTS = ("values", "offsets", "missing")
 
 
@@ -86,11 +85,10 @@ class Metadata(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     versions: dict[bytes, FileVersion]
     """The version of each list file or folder that the index was built from."""
-    columns: dict[str, Kind]
-    columns_digest: str
+    table_columns: dict[str, TableColumn]
     layout: str
-    label_headings: tuple[str, ...]
-    """The names of the table's columns that the labels were taken from unchanged."""
+    unlisted: tuple[str, ...]
+    """The headings of the paths and labels. They can be read, but `columns()` leaves them out."""
     labels_are_sets: bool
 
 
@@ -108,12 +106,12 @@ class FileIndex:
         )
         self.columns = {
             name: StoredColumn(
-                kind,
+                column.dtype,
                 arrays[f"values {name}"],
                 arrays.get(f"offsets {name}"),
                 arrays.get(f"missing {name}"),
             )
-            for name, kind in self.metadata.columns.items()
+            for name, column in self.metadata.table_columns.items()
         }
 
     def names(self, ids: Ids) -> list[bytes]:
@@ -138,7 +136,7 @@ def build_index(
     *,
     columns: Mapping[str, StoredColumn] | None = None,
     layout: str = "",
-    label_headings: Sequence[str] = (),
+    unlisted: Sequence[str] = (),
 ) -> FileIndex:
     # Checkpoints store the listing digest, so what is hashed must never change.
     hashed: list[bytes | memoryview] = [names.digest()]
@@ -156,16 +154,18 @@ def build_index(
         arrays["masks"], arrays["mask_offsets"] = masks.drain()
     if classes is not None:
         num_classes = len(classes)
-    kinds, columns_hash = {}, xxhash.xxh3_64()
+    built_in = {"image", "mask", "path", "label", *["class_name"] * bool(classes and labels)}
+    described = {}
     for name, column in (columns or {}).items():
-        if name in _BUILT_IN_COLUMNS or (name == "class_name" and classes and labels):
+        if name in built_in:
             name = f"table.{name}"
-        kinds[name] = column.kind
+        column_hash = xxhash.xxh3_64()
         for part in _COLUMN_PARTS:
             if (array := getattr(column, part)) is not None:
                 arrays[f"{part} {name}"] = array = np.ascontiguousarray(array)
-                columns_hash.update(f"{part} {name} {array.dtype} {array.shape}".encode())
-                columns_hash.update(array.reshape(-1).view(np.uint8))
+                column_hash.update(f"{part} {array.dtype} {array.shape}".encode())
+                column_hash.update(array.reshape(-1).view(np.uint8).data)
+        described[name] = TableColumn(column.dtype, column_hash.hexdigest())
     metadata = Metadata(
         listing_digest=short_digest(*hashed),
         classes=classes,
@@ -174,10 +174,9 @@ def build_index(
         labels_are_names=labels is not None and labels.are_names,
         warnings=tuple(warnings),
         versions=versions,
-        columns=kinds,
-        columns_digest=columns_hash.hexdigest() if kinds else "",
+        table_columns=described,
         layout=layout,
-        label_headings=tuple(label_headings),
+        unlisted=tuple(name for name in unlisted if name not in built_in),
         labels_are_sets=labels is not None and labels.are_sets,
     )
     arrays["summary"] = np.frombuffer(msgspec.msgpack.encode(metadata), np.uint8)

@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import itertools
 import os
+import sys
 import threading
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -111,7 +113,7 @@ def file_sizes(roots: Roots, paths: Sequence[bytes]) -> list[int]:
     return [file_size(roots, path) for path in paths]
 
 
-def is_file(roots: Roots, path: str | Path) -> bool:
+def is_file(roots: Roots, path: str | bytes | Path) -> bool:
     """Whether a guessed path is a file. A path outside the roots counts as missing."""
     try:
         return file_size(roots, os.fsencode(path)) >= 0
@@ -123,6 +125,7 @@ def with_unicode_fallback(use: Callable[[bytes], Result], path: bytes, roots: Ro
     """Call `use(path)`. If the file is missing, retry in the Unicode form (NFC or NFD) on disk.
 
     macOS writes file names in NFD, typed text is in NFC, and Linux treats them as different names.
+    A table's paths are in UTF-8, but the files may be named in the locale's encoding.
     """
     try:
         return use(path)
@@ -136,11 +139,13 @@ def with_unicode_fallback(use: Callable[[bytes], Result], path: bytes, roots: Ro
 
 
 def _name_on_disk(folders: list[bytes], name: bytes, roots: Roots) -> bytes:
-    text = os.fsdecode(name)
-    for spelling in (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)):
-        with contextlib.suppress(OSError, AccessError):
-            roots.stat(b"/".join([*folders, os.fsencode(spelling)]))
-            return os.fsencode(spelling)
+    text = name.decode(errors="surrogateescape")
+    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+    for encoding, form in itertools.product(("utf-8", sys.getfilesystemencoding()), forms):
+        with contextlib.suppress(OSError, AccessError, UnicodeError):
+            spelling = form.encode(encoding, "surrogateescape")
+            roots.stat(b"/".join([*folders, spelling]))
+            return spelling
     return name
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline_loader.sources.base import Column, Rows, Source, SourceContext, short_digest
 from feedline_loader.sources.files.index import FileIndex
-from feedline_loader.sources.files.names import display_name
+from feedline_loader.sources.files.names import display_name, is_image_name
 from feedline_loader.sources.files.reader import file_size, file_sizes, is_file, read_files
 from feedline_loader.sources.files.watch import FolderWatch
 from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES, is_url
@@ -36,9 +36,16 @@ _LARGE_LISTING_TTL_SECONDS = 600
 _NOT_IN_FOLDER = (*ABSOLUTE_PREFIXES, b"../")
 
 _MISSING_COLUMN_HINTS = {
-    "label": ". For labels, put the images in one folder per class, or list them with labels",
+    "label": ". For labels, put the images in one folder per class, or list them with labels. "
+    "A ListFile takes label_column=, or label_from='folder'",
     "mask": ". For masks, add a column of their paths to a list file, or pass masks=",
 }
+
+
+def _describe(index: FileIndex) -> str:
+    names = [name for name in index.columns if name not in index.metadata.unlisted]
+    others = ", ".join(f"{name} ({index.columns[name].dtype})" for name in names)
+    return f"{index.metadata.layout} {f'Other columns: {others}.' if others else ''}".strip()
 
 
 class FileSource(Source):
@@ -67,7 +74,8 @@ class FileSource(Source):
         self.labels_are_names = index.metadata.labels_are_names
         self.warnings = index.metadata.warnings
         self.listing_digest = index.metadata.listing_digest
-        self.layout = index.metadata.layout
+        self.labels_are_sets = index.metadata.labels_are_sets
+        self.table_columns = index.metadata.table_columns
         sizes = self._measure(snapshot or context.roots)
         self.content_digest = short_digest(sizes.data)
         # The sizes of the masks, if any, follow those of the images.
@@ -77,7 +85,9 @@ class FileSource(Source):
         self._columns = [*columns, "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
-        self._columns += index.columns
+        self._columns += [name for name in index.columns if name not in index.metadata.unlisted]
+        self._readable = {*self._columns, *index.metadata.unlisted}
+        self.layout = _describe(index)
         if not trees:  # The paths come from the user, not from a scan, so they may be wrong.
             self._check_first_paths()
         self._watch = self._watch_folders()
@@ -86,8 +96,8 @@ class FileSource(Source):
         return list(self._columns)
 
     def require(self, column: str, *, optional: bool = False) -> bool:
-        if column in self._columns or optional:
-            return column in self._columns
+        if column in self._readable or optional:
+            return column in self._readable
         raise SourceError(
             f"{self._title} has no column {column!r}. It has: {', '.join(self._columns)}"
             + _MISSING_COLUMN_HINTS.get(column, "")
@@ -105,10 +115,10 @@ class FileSource(Source):
                 self._read_files(column, rows.names, rows, rows.errors)
             elif column == "mask":
                 self._read_masks(ids, rows)
-            elif column == "path":
-                rows.columns[column] = [display_name(name) for name in self.names(ids)]
             elif column in self.index.columns:
                 rows.columns[column] = self.index.columns[column].take(ids)
+            elif column == "path" or column in self.index.metadata.unlisted:
+                rows.columns[column] = [display_name(name) for name in self.names(ids)]
             elif self.index.labels is not None:
                 labels = self.index.labels.take(ids)
                 rows.columns[column] = labels if column == "label" else self._class_names(labels)
@@ -156,6 +166,8 @@ class FileSource(Source):
         if any(file_size(roots, self._full_path(name)) >= 0 for name in names):
             return
         hint = "Pass root= with the folder that the paths are relative to"
+        if not is_image_name(display_name(names[0])):
+            hint += ", or for a list of ids a path_template= such as 'train/{0}.jpg'"
         if names[0].startswith(ABSOLUTE_PREFIXES):
             hint = "Correct the paths, or make them relative and pass root= with their folder"
         elif is_file(roots, base / os.fsdecode(names[0])):
@@ -198,7 +210,9 @@ class FileSource(Source):
         classes = self.classes or ()
         if self.is_multi_hot:
             labels = [np.flatnonzero(row == 1) for row in labels]
-        return [", ".join(classes[label] for label in row.reshape(-1)) for row in labels]
+        # A `missing_label` may have no class.
+        rows = (row.reshape(-1).tolist() for row in labels)
+        return [", ".join(classes[int(i)] for i in row if i in range(len(classes))) for row in rows]
 
     def _measured_ids(self) -> Ids:
         measured = self.count if self.count <= _MAX_FULLY_MEASURED else _MEASURED_SUBSET

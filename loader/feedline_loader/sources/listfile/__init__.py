@@ -1,5 +1,6 @@
-"""`ListFile`: parses a text file that has a path and its labels on each line.
+"""`ListFile`: reads a text table that has a row for each image.
 
-`lines` splits the text, `paths` and `layout` infer the format from the first lines, `samples`
-applies that format to every line, and `labels` converts the labels.
+`lines` splits the text. From the first lines, `paths` finds the delimiter and the paths, `layout`
+the header, and `headings` what each column is. `samples` and `json_lines` apply the layout to every
+line. `labels` and `cells` convert the text to typed values.
 """

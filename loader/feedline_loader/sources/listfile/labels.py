@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,48 +19,79 @@ from feedline_loader.sources.files.labels import (
     factorize,
 )
 from feedline_loader.sources.files.names import is_image_name
+from feedline_loader.sources.listfile.cells import INTEGER_WITH_THOUSANDS, MISSING_VALUES, Cells
 from feedline_loader.sources.listfile.layout import Layout
 from feedline_loader.sources.listfile.lines import is_number
 from feedline_loader.sources.listfile.samples import Samples
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids
 
-_MISSING_VALUES = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _SEVERAL_NUMBERS = re.compile(r"[-+]?[\d.]+(?:([\s,;|'])\s*[-+]?[\d.]+)+")
-_INTEGER_WITH_THOUSANDS = re.compile(r"-?(\d{1,3}|[1-9]\d{0,2}(\.\d{3})+)")
+_NAME_AND_BOX = re.compile(r"\S+( -?[\d.]+){4}.*")
+_MAX_ROW_NUMBERS_CHECKED = 1000
 _MAX_EXACT_FLOAT = 2**53
 
 
 class LabelParser:
-    """Collects labels as chunks of text, since their type is known only after the last line."""
+    """Collects labels as text, since their type is known only after the last line."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, is_json: bool) -> None:
         self.warnings: list[str] = []
         self._spec, self._layout = layout.spec, layout
-        self._chunks: list[str] = []
+        self._cells = Cells()
         self._counts = array("i")
         self._lines = array("I")
+        self._are_names = is_json or self._spec.label_from == "folder"
+        self._are_lists = bool(self._spec.label_separator)
 
     def extend(self, samples: Samples) -> None:
         if samples.labels:
-            self._chunks.append(unicodedata.normalize("NFC", "\0".join(samples.labels)))
+            self._cells.chunks.append(unicodedata.normalize("NFC", "\0".join(samples.labels)))
         self._counts.extend(samples.label_counts)
         self._lines.extend(samples.lines)
+        self._are_names &= not samples.has_numbers
+        self._are_lists |= samples.has_lists
 
     def parse(self) -> tuple[Labels | None, tuple[str, ...] | None]:
         """The labels and the class names."""
-        spec, classes = self._spec, self._spec.classes
-        if not self._chunks:
-            return None, classes
+        if not self._cells.chunks:
+            return None, self._spec.classes
         counts = np.frombuffer(self._counts, np.int32)
         self._check_counts(counts)
+        value = self._spec.missing_label
+        missing = None if value is None else self._replace_missing(value)
+        labels, classes = self._parse_present(counts)
+        if missing is not None and missing.any():
+            values = labels.values.astype(np.float32) if isinstance(value, float) else labels.values
+            values.reshape(-1)[missing] = value
+            labels = replace(labels, values=values)
+        return replace(labels, were_split=self._are_lists), classes
+
+    def _replace_missing(self, value: float | str) -> NDArray[np.bool_] | None:
+        """Replace the missing labels by a name. A number is no class name, and need not be in
+        `classes`, so another label stands in for it, and the result says where to restore it."""
+        are_numbers = not isinstance(value, str) and any(map(is_number, self._cells))
+        markers = MISSING_VALUES if are_numbers else {""}
+        missing = np.fromiter((text.lower() in markers for text in self._cells), np.bool_)
+        present = (text for text in self._cells if text.lower() not in markers)
+        fill = value if isinstance(value, str) else next(present, str(value))
+        self._cells.chunks = [
+            "\0".join(fill if text.lower() in markers else text for text in chunk.split("\0"))
+            for chunk in self._cells.chunks
+        ]
+        return None if isinstance(value, str) else missing
+
+    def _parse_present(self, counts: NDArray[np.int32]) -> tuple[Labels, tuple[str, ...] | None]:
+        spec, classes = self._spec, self._spec.classes
         as_names = spec.label_type == "name" or (
-            spec.label_type is None and classes and set(classes).issuperset(self._texts())
+            spec.label_type is None
+            and (self._are_names or (classes and set(classes).issuperset(self._cells)))
         )
         if not as_names and (numbers := self._parse_numbers()) is not None:
             labels = check_numeric(Labels.from_flat(numbers, counts), classes, self._locate_label)
+            self._check_row_numbers(labels.values)
             return labels, classes or self._multi_hot_class_names(labels)
-        names, codes = factorize(self._texts())
+        names, codes = factorize(self._cells)
         if not as_names:
             self._check_names(names, codes, counts.max() > 1)
             self._check_several_names(codes, counts)
@@ -68,15 +99,30 @@ class LabelParser:
         self.warnings += [] if spec.classes else class_name_warnings(classes)
         return replace(Labels.from_flat(values, counts), are_names=True), classes
 
+    def _check_row_numbers(self, values: NDArray[Any]) -> None:
+        layout, first = self._layout, values[:_MAX_ROW_NUMBERS_CHECKED]
+        is_guess = layout.header is None and self._spec.label_column is None
+        if not is_guess or values.ndim > 1 or values.dtype.kind != "i" or len(values) < 2:
+            return
+        is_before_path = isinstance(layout.labels, slice) and layout.labels.stop is not None
+        never_repeat = len(first) == _MAX_ROW_NUMBERS_CHECKED == len(np.unique(first))
+        if (
+            is_before_path
+            and len(layout.label_columns) == 1
+            and (never_repeat or (np.diff(first) > 0).all())
+        ):
+            self.warnings.append(
+                f"{layout.title}: the numbers before the paths are read as labels, but look like "
+                "row numbers. If they are, pass label_from='folder', or label_column=() for no "
+                f"labels. If they are labels, pass label_column={layout.label_columns[0]}"
+            )
+
     def _multi_hot_class_names(self, labels: Labels) -> tuple[str, ...] | None:
-        header, columns = self._layout.header, self._layout.labels
+        header = self._layout.header
         if not (labels.is_multi_hot and header):
             return None
-        names = header[columns] if isinstance(columns, slice) else [header[i] for i in columns]
+        names = [header[i] for i in self._layout.label_columns if i < len(header)]
         return tuple(names) if len(set(names)) == len(names) == labels.values.shape[1] else None
-
-    def _texts(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(chunk.split("\0") for chunk in self._chunks)
 
     def _locate_row(self, row: int) -> str:
         return f"{self._layout.title}, line {self._lines[row]}"
@@ -86,12 +132,13 @@ class LabelParser:
 
     def _check_counts(self, counts: NDArray[np.int32]) -> None:
         usual = int(np.bincount(counts).argmax())
-        if counts.max() == 1 and counts.min() == 0 and not self._spec.label_separator:
+        if counts.max() == 1 and counts.min() == 0 and not self._are_lists:
             raise SourceError(
                 f"{self._locate_row(int(counts.argmin()))}: there is no label, although other "
-                "lines have one. Add it, remove the line, or pass label_column=() to read no labels"
+                "lines have one. Add it, remove the line, pass missing_label= with its value, or "
+                "pass label_column=() to read no labels"
             )
-        if 0 < np.count_nonzero(counts != usual) <= len(counts) / 10:
+        if 0 < np.count_nonzero(counts != usual) <= len(counts) / 10 and not self._are_lists:
             row = int(np.argmax(counts != usual))
             self.warnings.append(
                 f"{self._locate_row(row)} has {counts[row]} labels but most lines have {usual}, "
@@ -99,10 +146,10 @@ class LabelParser:
             )
 
     def _try_parse(self, parse: Callable[[str], float], dtype: type) -> NDArray[Any] | None:
-        if any("_" in chunk for chunk in self._chunks):
+        if any("_" in chunk for chunk in self._cells.chunks):
             return None  # Python would read the name 1_2 as twelve.
         try:
-            return np.fromiter(map(parse, self._texts()), dtype)
+            return np.fromiter(map(parse, self._cells), dtype)
         except (ValueError, OverflowError):
             return None
 
@@ -118,7 +165,7 @@ class LabelParser:
         if floats is None:
             if label_type is None:
                 return None
-            invalid = np.array([not is_number(clean(text)) for text in self._texts()])
+            invalid = np.array([not is_number(clean(text)) for text in self._cells])
         elif label_type == "float":
             return floats.astype(np.float32)
         else:
@@ -130,7 +177,7 @@ class LabelParser:
                 return floats.astype(np.float32)
             invalid = ~(whole if label_type else exact)
         position = int(invalid.argmax())
-        text = next(itertools.islice(self._texts(), position, None))
+        text = next(itertools.islice(self._cells, position, None))
         raise SourceError(
             f"{self._locate_label(position)}: the label {text!r} is not a usable "
             f"{label_type or 'number'}. Correct it, or pass label_type= ('int', 'float' or 'name')"
@@ -139,15 +186,15 @@ class LabelParser:
     def _check_thousands(self) -> None:
         """Reject labels like 1.200 among small integers: in a list with semicolons as delimiters,
         that often means 1200."""
-        if all(map(_INTEGER_WITH_THOUSANDS.fullmatch, self._texts())):
-            position, text = next((i, t) for i, t in enumerate(self._texts()) if "." in t)
+        if all(map(INTEGER_WITH_THOUSANDS.fullmatch, self._cells)):
+            position, text = next((i, t) for i, t in enumerate(self._cells) if "." in t)
             raise SourceError(
                 f"{self._locate_label(position)}: the point in {text!r} may separate thousands. "
                 "If so, remove it; if not, pass label_type='float'"
             )
 
     def _check_several_names(self, codes: Ids, counts: NDArray[np.int32]) -> None:
-        if counts.max() == 1 or self._spec.label_separator or self._spec.label_column is not None:
+        if counts.max() == 1 or self._are_lists or self._spec.label_column is not None:
             return
         line = self._locate_row(int(np.argmax(counts > 1)))
         if self._layout.rule.delimiter == " ":
@@ -183,8 +230,11 @@ class LabelParser:
                 f"is ambiguous. Remove thousands separators, or pass label_separator={separator!r} "
                 f"for several labels{decimal}"
             )
+        if all(map(_NAME_AND_BOX.fullmatch, words)):
+            raise label_error("ends in numbers. To drop them, pass label_from='first_word'")
         numeric = np.array([is_number(name) for name in names])
-        has_gaps = numeric.any() and all(word.lower() in _MISSING_VALUES for word in words)
+        has_gaps = numeric.any() and all(word.lower() in MISSING_VALUES for word in words)
         if has_gaps or numeric[codes].mean() >= (0.25 if multi_label else 0.5):
             hint = "Pick a column with label_column=" if multi_label else "Fix or remove the line"
+            hint += ", or pass missing_label= with its value" * has_gaps
             raise label_error(f"is not a number, although other labels are. {hint}")

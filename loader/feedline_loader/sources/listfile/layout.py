@@ -1,29 +1,33 @@
 """Infers from a list's first lines where its samples start and what each column is."""
 
+import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from feedline_loader.sources.files.names import is_image_name
+from feedline_loader.sources.listfile import headings
+from feedline_loader.sources.listfile.headings import position_of
 from feedline_loader.sources.listfile.lines import Line, is_number
-from feedline_loader.sources.listfile.paths import PathRule, find_path_rule, split_head
+from feedline_loader.sources.listfile.paths import PathRule, split_head
+from feedline_loader.sources.listfile.template import Template
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import ListFile
 
-_PATH_HEADING = re.compile(r"(image|img|file|photo)?s?_?(path|name|file|id)?s?")
-_LABEL_HEADING = re.compile(r"(label|class|target|category|y)(e?s)?_?(id|idx|index|name|\d+)?")
-_INDEX_HEADING = re.compile(r"|#|id|idx|index|no\.?|row|unnamed:_0|(image|img)_?id")
-_MASK_HEADING = re.compile(r".*(mask|seg|annotation|trimap).*|gt")
+METADATA_FILES = ("metadata.jsonl", "metadata.csv")
+"""The lists that Hugging Face's `datasets` looks for in a folder of images."""
+
 _PATH_LIKE = re.compile(r"[^ ]*[/\\][^ ]+|.*\.[A-Za-z]\w{1,4}")
 
 Row = tuple[int, list[str]]
 """A line's number and cells."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Layout:
     """How to read a list file: the user's options, and what was inferred from its first lines."""
 
@@ -41,6 +45,26 @@ class Layout:
     mask: int | None
     """The column of the masks' paths."""
 
+    @cached_property
+    def label_columns(self) -> Sequence[int]:
+        """The label columns of a usual line."""
+        return range(self.width)[self.labels] if isinstance(self.labels, slice) else self.labels
+
+    @cached_property
+    def other_columns(self) -> dict[int, str]:
+        """The names of the columns that are stored as they are. A position stands in for a name."""
+        header = self.header or []
+        names = {i: str(i) for i in range(max(self.width, len(header)))}
+        names |= {i: name for i, name in enumerate(header) if name and header.index(name) == i}
+        used = {i for i in self.label_columns if names[i] in (str(i), "label")} | {self.mask}
+        if not self.rule.template:
+            used.add(self.rule.column % self.width)
+        return {i: name for i, name in names.items() if i not in used}
+
+    def name_of(self, column: int) -> str:
+        """A column's heading or position, for messages."""
+        return repr(dict(enumerate(self.header or ())).get(column) or column)
+
     def is_stray_text(self, path: str) -> bool:
         """Whether the path cell is not a path but, say, a total or a note after the samples."""
         if not self.has_suffixes or is_image_name(path) or _PATH_LIKE.fullmatch(path):
@@ -48,67 +72,96 @@ class Layout:
         return not self.rule.exists(path)
 
 
+def split_rows(head: Sequence[Line], rule: PathRule) -> list[Row]:
+    lines = ((line, rule.cells(line)) for line in split_head(head, rule.delimiter))
+    return [(line[0], cells) for line, cells in lines if not rule.is_comment(line, cells)]
+
+
 def find_layout(
-    head: Sequence[Line], spec: ListFile, exists: Callable[[str], bool], title: str
+    head: Sequence[Line], spec: ListFile, rule: PathRule, title: str, is_json: bool = False
 ) -> Layout:
-    rule = find_path_rule(head, spec, exists)
-    lines = split_head(head, rule.delimiter)
-    rows = [
-        (line[0], cells) for line in lines if not rule.is_comment(line, cells := rule.cells(line))
-    ]
-    start = _first_sample_row(rows, rule, spec, title)
+    rows = split_rows(head, rule)
+    start = 1 if is_json else _first_sample_row(rows, rule, spec, title)
     samples = [cells for _, cells in rows[start:]]
     if not samples:
         raise SourceError(f"{title} names no images. A list has a path on each line")
-    width = Counter(map(len, samples)).most_common(1)[0][0]
-    header = None
-    if start:
-        above = rows[start - 1][1]
-        # The row above the samples is a header (column names) or a title (free text). A header has
-        # about as many cells as a sample, and they are not empty.
-        fits = len(above) == width or (len(above) > width and rule.delimiter != " ")
-        has_path_heading = isinstance(spec.path_column, str) and spec.path_column in above
-        if spec.header or has_path_heading or (fits and sum(map(bool, above)) >= min(width, 2)):
-            header = above
+    width = len(rows[0][1]) if is_json else Counter(map(len, samples)).most_common(1)[0][0]
+    header = _find_header(rows[:start], width, rule, spec) if start else None
     where = f"{title}, line {rows[start - bool(header)][0]}"
+
+    def position(column: int | str, option: str) -> int:
+        count = len(header) if header else width
+        if isinstance(column, int) and -count <= column < count:
+            return column % count
+        if isinstance(column, str) and (i := position_of(column, header or ())) is not None:
+            return i
+        has = f"the columns are {header}" if header else f"there are {width} columns and no header"
+        raise SourceError(f"{where}: {option} is {column!r}, but {has}. Positions count from 0")
+
     if isinstance(spec.path_column, str):
-        _column_index(spec.path_column, "path_column", header, width, where)  # Validates it.
+        position(spec.path_column, "path_column")  # Validates it.
+    names = list(map(headings.normalize, header or ()))
+    path = rule.column % width
     images = [i for i in range(width) if all(is_image_name(r[i]) for r in samples if i < len(r))]
     if spec.mask_column is not None:
-        mask: int | None = _column_index(spec.mask_column, "mask_column", header, width, where)
+        mask: int | None = position(spec.mask_column, "mask_column")
     else:
-        mask = _guess_mask_column(header, samples, images) if spec.label_type != "name" else None
-    if mask == rule.column % width:
+        mask = _guess_mask_column(names, samples, images) if spec.label_type != "name" else None
+    if mask == path:
         others = [i for i in images if i != mask]
-        if spec.path_column is None and others:
-            return find_layout(head, replace(spec, path_column=others[0]), exists, title)
+        if spec.path_column is None and others and not rule.template:
+            rule = dataclasses.replace(rule, column=others[0])
+            return find_layout(head, replace(spec, path_column=others[0]), rule, title, is_json)
         if spec.mask_column is not None:
             raise SourceError(f"{where}: mask_column is {spec.mask_column!r}, the images' column")
         mask = None
     labels: tuple[int, ...] | slice
     if spec.label_column is not None:
         given = spec.label_column if isinstance(spec.label_column, tuple) else (spec.label_column,)
-        labels = tuple(_column_index(c, "label_column", header, width, where) for c in given)
+        labels = tuple(position(column, "label_column") for column in given)
+    elif spec.label_from == "folder":
+        labels = ()
     elif mask is not None:
-        headings = enumerate(map(_normalize_heading, header or ()))
-        labels = tuple(i for i, name in headings if i != mask and name in ("label", "class"))[:1]
-    elif header:
-        labels = _labels_by_heading(header, samples, rule, where)
+        labels = tuple(i for i, n in enumerate(names) if i != mask and n in ("label", "class"))[:1]
+    elif header and (header[path] or rule.delimiter != " " or "label" in names):
+        paths = set(rule.template.columns) if rule.template else {rule.column % len(header)}
+        is_metadata = "file_name" in header and Path(spec.path).name in METADATA_FILES
+        labels = headings.label_columns(header, samples, paths, is_metadata, where)
+        is_plural = names[-1] in ("labels", "classes", "targets", "tags")
+        if labels == (len(header) - 1,) == (path + 1,) and (is_plural or rule.delimiter == " "):
+            labels = slice(path + 1, None)
+    elif rule.template and len(set(rule.template.columns)) > 1:
+        raise SourceError(f"{where}: pass label_column= with a position from 0, or () for none")
     else:
         labels = _labels_by_position(samples, rule, width, where)
     # Start right after the header, not at the first sample, so that `read_samples` reports any
     # badly quoted line in between, which `split_head` skipped.
-    first_line = rows[start - 1][0] + 1 if start else spec.skip_lines + 1
-    has_suffixes = sum(is_image_name(rule.path(cells)) for cells in samples) >= len(samples) / 2
+    first_line = rows[start - 1][0] + 1 if start and not is_json else spec.skip_lines + 1
+    suffixes = sum(is_image_name(rule.path(cells)) for cells in samples)
+    has_suffixes = suffixes >= len(samples) / 2 and not rule.template
     return Layout(spec, title, rule, first_line, header, width, labels, has_suffixes, mask)
 
 
-def _guess_mask_column(
-    header: list[str] | None, samples: list[list[str]], images: list[int]
-) -> int | None:
+def _find_header(rows: list[Row], width: int, rule: PathRule, spec: ListFile) -> list[str] | None:
+    """The last of the rows above the samples, unless it is a title (free text)."""
+    above = rows[-1][1]
+    given = spec.label_column if isinstance(spec.label_column, tuple) else (spec.label_column,)
+    wanted = [name for name in (spec.path_column, *given) if isinstance(name, str)]
+    is_certain = spec.header or any(position_of(name, above) is not None for name in wanted)
+    # CelebA, after a line with the number of samples, and R give the first column no heading.
+    if len(above) == width - 1 and not _is_header(above, rule) and spec.path_column not in above:
+        follows_count = len(rows) > 1 and "".join(rows[-2][1]).isdecimal()
+        are_names = all(re.fullmatch(r"\w*[^\W\d]\w*", cell) for cell in above)
+        if is_certain or follows_count or (width > 3 and are_names):
+            return ["", *above]
+    # A header has about as many cells as a sample, and they are not empty.
+    fits = len(above) == width or (len(above) > width and rule.delimiter != " ")
+    return above if is_certain or (fits and sum(map(bool, above)) >= min(width, 2)) else None
+
+
+def _guess_mask_column(names: list[str], samples: list[list[str]], images: list[int]) -> int | None:
     """The image column with a mask heading, or else a second image column that has only PNGs."""
-    headings = map(_normalize_heading, header or ())
-    named = [i for i, name in enumerate(headings) if i in images and _MASK_HEADING.fullmatch(name)]
+    named = [i for i, name in enumerate(names) if i in images and headings.MASK.fullmatch(name)]
     if len(images) > 1 and len(named) == 1:
         return named[0]
     are_pngs = all(cell.lower().endswith(".png") for row in samples for cell in row[1:])
@@ -120,6 +173,12 @@ def _first_sample_row(rows: list[Row], rule: PathRule, spec: ListFile, title: st
     if spec.header is False:
         return 0
     start = next((i for i, (_, cells) in enumerate(rows) if rule.names_a_file(cells)), None)
+    if spec.path_template and rule.template:
+        # Any row fills a template, so only its names or a usual heading tell the header.
+        has_names = Template.parse(spec.path_template, ()) is None
+        for i, (_, cells) in enumerate(rows[:start]):
+            if Template.parse(spec.path_template, cells) if has_names else _is_header(cells, rule):
+                return i + 1
     if start is None:
         return int(bool(rows) and (spec.header or _is_header(rows[0][1], rule)))
     sample = rows[start][1]
@@ -128,9 +187,9 @@ def _first_sample_row(rows: list[Row], rule: PathRule, spec: ListFile, title: st
     while start > bool(spec.header) and not _is_header(above := rows[start - 1][1], rule):
         if list(map(is_number, above)) != list(map(is_number, sample)):
             break
-        if _PATH_LIKE.fullmatch(rule.path(above)):
+        if _PATH_LIKE.fullmatch(rule.cell(above)):
             start -= 1
-        elif is_image_name(rule.path(sample)) or spec.header:
+        elif is_image_name(rule.cell(sample)) or spec.header:
             break
         else:
             raise SourceError(
@@ -140,51 +199,8 @@ def _first_sample_row(rows: list[Row], rule: PathRule, spec: ListFile, title: st
     return max(start, bool(spec.header))
 
 
-def _normalize_heading(cell: str) -> str:
-    return re.sub(r"[ -]", "_", cell.lower())
-
-
 def _is_header(cells: list[str], rule: PathRule) -> bool:
-    return bool(_PATH_HEADING.fullmatch(_normalize_heading(rule.path(cells))))
-
-
-def _column_index(
-    column: int | str, option: str, header: list[str] | None, width: int, where: str
-) -> int:
-    width = len(header) if header else width
-    if isinstance(column, int) and -width <= column < width:
-        return column % width
-    if isinstance(column, str) and header and column in header:
-        return header.index(column)
-    actual = f"the columns are {header}" if header else f"there are {width} columns and no header"
-    raise SourceError(f"{where}: {option} is {column!r}, but {actual}. Positions count from 0")
-
-
-def _labels_by_heading(
-    header: list[str], samples: list[list[str]], rule: PathRule, where: str
-) -> tuple[int, ...] | slice:
-    path = rule.column % len(header)
-    headings = {i: _normalize_heading(cell) for i, cell in enumerate(header) if i != path}
-    others = [i for i, name in headings.items() if not _INDEX_HEADING.fullmatch(name)]
-    named = [i for i in others if _LABEL_HEADING.fullmatch(headings[i])]
-    chosen = [i for i in named if headings[i] in ("label", "labels")] or named or others
-    if not chosen and path == 0 and len(header) == 2:
-        # In a list such as "image,id", the id after the path is the label, not a row number.
-        chosen = [1]
-    if chosen == [len(header) - 1] == [path + 1] and (
-        rule.delimiter == " " or headings[path + 1] in ("labels", "classes", "targets", "tags")
-    ):
-        return slice(path + 1, None)
-    values = {cells[i] for cells in samples for i in chosen if i < len(cells)}
-    numbered = all(headings[i][-1:].isdigit() for i in chosen)
-    flags = all(is_number(value) and float(value) in (-1, 0, 1) for value in values)
-    if len(chosen) > 1 and not numbered and not flags:
-        names = tuple(header[i] for i in chosen)
-        raise SourceError(
-            f"{where}: any of the columns {names} may be the label. Pass "
-            f"label_column={names[0]!r}, a tuple for several, or () for none"
-        )
-    return tuple(chosen)
+    return bool(headings.PATH.fullmatch(headings.normalize(rule.cell(cells))))
 
 
 def _labels_by_position(samples: list[list[str]], rule: PathRule, width: int, where: str) -> slice:

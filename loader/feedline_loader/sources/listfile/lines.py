@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -16,6 +17,8 @@ SplitLine = tuple[int, str, list[str]]
 
 _MAX_LINE_LENGTH = 1 << 24
 _BLOCK_BYTES = 1 << 20
+# TSV is often written without quoting, so a cell may merely start with a quotation.
+_STARTS_WITH_QUOTATION = re.compile(r'(^|\t)"([^"\t]|"")*" *[^"\t ]')
 
 
 def read_lines(file: BinaryIO, encoding: str, title: str) -> Iterator[Line]:
@@ -70,7 +73,7 @@ def split_lines(lines: Iterable[Line], delimiter: str, title: str) -> Iterator[S
     )
     separator = None if delimiter == " " else delimiter
     for number, text in remaining:
-        if '"' not in text:
+        if '"' not in text or (delimiter == "\t" and _STARTS_WITH_QUOTATION.search(text)):
             yield number, text, text.split(separator)
             continue
         pending.append(text if separator else text.replace("\t", " "))

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from feedline_loader.sources.files.names import is_image_name
+from feedline_loader.sources.listfile.headings import position_of
 from feedline_loader.sources.listfile.lines import Line, SplitLine, split_lines
+from feedline_loader.sources.listfile.template import Template
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import ListFile
 
@@ -14,9 +16,9 @@ _MAX_COLUMNS_TRIED = 16
 _REDUNDANT_SEGMENTS = re.compile(r"(?<=[\0/])\./+|(?<=[^:]/)/+")
 
 
-def normalize_paths(paths: Sequence[str]) -> list[str]:
-    """Converts backslashes to slashes, and removes `./` and repeated slashes."""
-    text = ("\0" + "\0".join(paths)).replace("\\", "/")
+def normalize_paths(paths: Sequence[str], prefix: str) -> list[str]:
+    """Adds the prefix, converts backslashes to slashes, and removes `./` and repeated slashes."""
+    text = f"\0{prefix}".join(["", *paths]).replace("\\", "/")
     if "\0./" in text or "/./" in text or "//" in text:
         text = _REDUNDANT_SEGMENTS.sub("", text)
     return text.split("\0")[1:]
@@ -30,6 +32,7 @@ class PathRule:
     column: int
     """The cell where the path starts, or -1 if the path is the last cell."""
     exists: Callable[[str], bool]
+    template: Template | None = None
 
     def cells(self, line: SplitLine) -> list[str]:
         """The stripped cells, minus trailing empty ones. Rejoins a path split at a delimiter."""
@@ -38,7 +41,7 @@ class PathRule:
         while cells and not cells[-1]:
             cells.pop()
         start = self.column
-        if not 0 <= start < len(cells) - 1 or is_image_name(cells[start]):
+        if self.template or not 0 <= start < len(cells) - 1 or is_image_name(cells[start]):
             return cells
 
         def join_path(end: int) -> str:
@@ -54,6 +57,9 @@ class PathRule:
         return [*cells[:start], join_path(end).strip(), *cells[end:]]
 
     def path(self, cells: list[str]) -> str:
+        return self.template.fill(cells) if self.template else self.cell(cells)
+
+    def cell(self, cells: list[str]) -> str:
         return cells[self.column] if len(cells) > max(self.column, 0) else ""
 
     def is_comment(self, line: SplitLine, cells: list[str]) -> bool:
@@ -67,7 +73,7 @@ class PathRule:
 
     def names_a_file(self, cells: list[str]) -> bool:
         path = self.path(cells)
-        return is_image_name(path) or (bool(path) and self.exists(path))
+        return (is_image_name(path) and not self.template) or (bool(path) and self.exists(path))
 
 
 def split_head(head: Sequence[Line], delimiter: str) -> list[SplitLine]:
@@ -85,8 +91,10 @@ def split_head(head: Sequence[Line], delimiter: str) -> list[SplitLine]:
     return [line for line in lines if any(cell.strip() for cell in line[2])]
 
 
-def find_path_rule(head: Sequence[Line], spec: ListFile, exists: Callable[[str], bool]) -> PathRule:
-    """The rule that finds the most existing files in the first lines."""
+def find_path_rule(
+    head: Sequence[Line], spec: ListFile, exists: Callable[[str], bool]
+) -> PathRule | None:
+    """The rule that finds the most existing files. None if no row has the template's names."""
 
     def score(candidate: tuple[PathRule, list[SplitLine]]) -> tuple[int, ...]:
         rule, lines = candidate
@@ -94,12 +102,13 @@ def find_path_rule(head: Sequence[Line], spec: ListFile, exists: Callable[[str],
         paths = [path for cells in rows if (path := rule.path(cells))]
         return (
             sum(map(exists, paths)),
-            sum(map(is_image_name, paths)),
+            0 if rule.template else sum(map(is_image_name, paths)),
             sum(len(cells) > 1 and rule.names_a_file(cells) for cells in rows),
             sum(len(cells) > 1 for cells in rows) > len(rows) / 2,
         )
 
-    return max(_candidate_rules(head, spec, exists), key=score)[0]
+    best = max(_candidate_rules(head, spec, exists), key=score, default=None)
+    return best[0] if best else None
 
 
 def _candidate_rules(
@@ -109,9 +118,15 @@ def _candidate_rules(
     for delimiter in (spec.delimiter,) if spec.delimiter else _DELIMITERS:
         lines = split_head(head, delimiter)
         rows = [[cell.strip() for cell in cells] for _, _, cells in lines]
-        if isinstance(spec.path_column, int):
-            columns = [spec.path_column]
-        elif named := [row.index(spec.path_column) for row in rows if spec.path_column in row]:
+        name = spec.path_column
+        if spec.path_template:
+            parsed = (Template.parse(spec.path_template, row) for row in rows)
+            if template := next(filter(None, parsed), None):
+                yield PathRule(delimiter, template.columns[-1], exists, template), lines
+            continue
+        if isinstance(name, int):
+            columns = [name]
+        elif name and (named := [i for r in rows if (i := position_of(name, r)) is not None]):
             columns = named[:1]
         else:
             width = max(map(len, rows), default=0)

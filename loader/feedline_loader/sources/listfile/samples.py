@@ -2,16 +2,16 @@
 
 import csv
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import BinaryIO
 
 from feedline_loader.sources.files.names import IMAGE_SUFFIXES
 from feedline_loader.sources.listfile.layout import Layout
-from feedline_loader.sources.listfile.lines import Line, read_lines, split_lines
+from feedline_loader.sources.listfile.lines import Line, split_lines
 from feedline_protocol.errors import SourceError
 
-_CHUNK_SAMPLES = 1 << 14
+CHUNK_SAMPLES = 1 << 14
 # Lines are parsed in groups of this many, called runs. Runs are short, because one irregular line
 # means that its whole run is parsed line by line, which is slower.
 _RUN_LINES = 64
@@ -24,43 +24,67 @@ class Samples:
     paths: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
-    """The labels of all the samples, concatenated."""
+    """The labels of all the samples, concatenated. A missing label is empty."""
     label_counts: list[int] = field(default_factory=list)
+    cells: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The masks' paths and the other columns, by position."""
+    has_lists: bool = False
+    has_numbers: bool = False
+    """Whether any label was a list, and whether any was a number, in JSON."""
+
+    def add(self, line: int, path: str, labels: list[str], layout: Layout) -> None:
+        spec = layout.spec
+        if spec.label_from == "folder":
+            labels = path.replace("\\", "/").removeprefix("./").split("/")[-2:-1] or [""]
+        elif spec.label_from == "first_word":
+            labels = [(label.split() or [""])[0] for label in labels[:1]]
+        elif separator := spec.label_separator:
+            parts = (part.strip() for cell in labels for part in cell.split(separator))
+            labels = [part for part in parts if part] or [""] * (spec.missing_label is not None)
+        if spec.missing_label is None and "" in labels:
+            if any(labels):
+                raise SourceError(
+                    f"{layout.title}, line {line}: one of the labels {labels[:8]} is empty. Fill "
+                    "it in, pass missing_label= with its value, or change label_column="
+                )
+            labels = []
+        self.paths.append(path)
+        self.lines.append(line)
+        self.labels += labels
+        self.label_counts.append(len(labels))
 
 
-def read_samples(file: BinaryIO, layout: Layout) -> Iterator[Samples]:
+def read_samples(lines: Iterator[Line], layout: Layout) -> Iterator[Samples]:
     spec, rule, title, samples = layout.spec, layout.rule, layout.title, Samples()
-    lines = itertools.islice(read_lines(file, spec.encoding, title), layout.first_line - 1, None)
+    kept = [i for i in (layout.mask, *layout.other_columns) if i is not None]
+    is_plain = not (spec.label_separator or spec.label_from or rule.template)
     while run := list(itertools.islice(lines, _RUN_LINES)):
-        if spec.label_separator or not _add_regular_run(run, layout, samples):
+        if not (is_plain and _add_regular_run(run, layout, kept, samples)):
             # A quoted cell may continue past the end of the run.
             for line in split_lines(itertools.chain(run, lines), rule.delimiter, title):
                 cells = rule.cells(line)
                 if cells and cells != layout.header and not rule.is_comment(line, cells):
-                    path, labels = rule.path(cells), _labels_of(cells, layout)
-                    if error := _line_error(cells, path, labels, layout):
+                    path = rule.path(cells)
+                    if error := _line_error(cells, path, layout):
                         raise SourceError(f"{title}, line {line[0]}: {error}")
-                    samples.paths.append(path)
-                    samples.lines.append(line[0])
-                    samples.labels += labels
-                    samples.label_counts.append(len(labels))
+                    samples.add(line[0], path, _labels_of(cells, line[2], layout), layout)
+                    for i in kept:
+                        samples.cells[i].append(cells[i] if i < len(cells) else "")
                 if line[0] >= run[-1][0]:
                     break
-        if len(samples.paths) >= _CHUNK_SAMPLES:
+        if len(samples.paths) >= CHUNK_SAMPLES:
             yield samples
             samples = Samples()
-    if samples.paths:
-        yield samples
+    yield samples
 
 
-def _add_regular_run(run: list[Line], layout: Layout, samples: Samples) -> bool:
+def _add_regular_run(run: list[Line], layout: Layout, kept: list[int], samples: Samples) -> bool:
     """Fast path: add a run column by column. Returns False if a line needs individual parsing."""
     numbers, texts = zip(*run, strict=True)
-    width = layout.width
-    columns = range(width)[layout.labels] if isinstance(layout.labels, slice) else layout.labels
-    may_be_split_name = len(columns) > 1 and layout.spec.label_type == "name"
-    if may_be_split_name or max((layout.rule.column, *columns)) >= width:
-        return False
+    columns = layout.label_columns
+    width = max(layout.width, max((layout.rule.column, *columns, *kept)) + 1)
+    if len(columns) > 1 and layout.spec.label_type == "name":
+        return False  # The columns may be the words of one name.
     cells = _regular_cells(texts, layout.rule.delimiter, width)
     if cells is None:
         return False
@@ -68,7 +92,7 @@ def _add_regular_run(run: list[Line], layout: Layout, samples: Samples) -> bool:
     labels = [""] * (len(run) * len(columns))
     for i, column in enumerate(columns):
         labels[i :: len(columns)] = map(str.strip, cells[column::width])
-    if not (all(paths) and all(labels)):
+    if not all(paths) or not (all(labels) or layout.spec.missing_label is not None):
         return False
     if layout.has_suffixes:
         if not all(map(str.endswith, map(str.lower, paths), itertools.repeat(IMAGE_SUFFIXES))):
@@ -79,6 +103,8 @@ def _add_regular_run(run: list[Line], layout: Layout, samples: Samples) -> bool:
     samples.lines += numbers
     samples.labels += labels
     samples.label_counts += [len(columns)] * len(run)
+    for i in kept:
+        samples.cells[i] += map(str.strip, cells[i::width])
     return True
 
 
@@ -102,20 +128,19 @@ def _regular_cells(texts: tuple[str, ...], delimiter: str, width: int) -> list[s
     return list(itertools.chain.from_iterable(rows))
 
 
-def _labels_of(cells: list[str], layout: Layout) -> list[str]:
-    if isinstance(layout.labels, slice):
-        found = cells[layout.labels]
-        if layout.rule.delimiter == " " and layout.spec.label_type == "name" and found:
-            found = [" ".join(found)]
-    else:
-        found = [cells[i] if i < len(cells) else "" for i in layout.labels]
-    if separator := layout.spec.label_separator:
-        parts = (part.strip() for cell in found for part in cell.split(separator))
-        return [part for part in parts if part]
-    return found if any(found) else []
+def _labels_of(cells: list[str], pieces: list[str], layout: Layout) -> list[str]:
+    if not isinstance(layout.labels, slice):
+        return [cells[i] if i < len(cells) else "" for i in layout.labels]
+    found = cells[layout.labels]
+    if layout.spec.missing_label is not None and layout.labels.stop is None:
+        # Restore the empty cells at the end of the line.
+        found += itertools.takewhile(lambda cell: not cell, map(str.strip, reversed(pieces)))
+        found = found or [""]
+    is_one_name = layout.rule.delimiter == " " and layout.spec.label_type == "name"
+    return [" ".join(found)] if is_one_name and found else found
 
 
-def _line_error(cells: list[str], path: str, labels: list[str], layout: Layout) -> str | None:
+def _line_error(cells: list[str], path: str, layout: Layout) -> str | None:
     if not path or "\n" in path or layout.is_stray_text(path):
         return f"there is no image path in {cells[:8]}. Correct or remove the line"
     # Extra cells suggest an unquoted delimiter, which would shift values into the wrong columns.
@@ -128,6 +153,4 @@ def _line_error(cells: list[str], path: str, labels: list[str], layout: Layout) 
             f"{cells[:8]} has more columns than the list. Put quotes around a value that contains "
             f"{layout.rule.delimiter!r}, or pass header=False with skip_lines= and label_column="
         )
-    if "" in labels:
-        return f"a label is empty in {cells[:8]}. Fill it in, or change label_column="
     return None

@@ -1,33 +1,37 @@
 """Opens a list file, and builds its index."""
 
-import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable
-from dataclasses import replace
+import re
+from collections import defaultdict
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import msgspec
 
 from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.files.columns import store_columns
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index, cached_index
-from feedline_loader.sources.files.names import is_image_name
+from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.files.reader import is_file
 from feedline_loader.sources.files.source import PROBED_PATHS, FileSource
+from feedline_loader.sources.listfile import headings, json_lines
+from feedline_loader.sources.listfile.cells import Cells
 from feedline_loader.sources.listfile.labels import LabelParser
-from feedline_loader.sources.listfile.layout import Layout, find_layout
+from feedline_loader.sources.listfile.layout import METADATA_FILES, Layout, find_layout, split_rows
 from feedline_loader.sources.listfile.lines import Line, read_lines
-from feedline_loader.sources.listfile.paths import normalize_paths
+from feedline_loader.sources.listfile.paths import PathRule, find_path_rule, normalize_paths
 from feedline_loader.sources.listfile.samples import read_samples
+from feedline_loader.sources.listfile.template import suggest_template
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.versions import version_before_reading
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import ListFile
+from feedline_protocol.sources import Auto, ListFile
 
 _MIN_CACHED_BYTES = 256 << 10
+_MAX_COLUMNS_NAMED = 8
 
 
 def open_list(spec: ListFile, context: SourceContext) -> FileSource:
@@ -48,57 +52,152 @@ def open_list(spec: ListFile, context: SourceContext) -> FileSource:
     return FileSource(title, folder, index, context)
 
 
+def find_metadata(spec: Auto, context: SourceContext) -> ListFile | None:
+    """The list of a folder in Hugging Face's layout, which names its images under `file_name`."""
+    folder = context.locate(spec.path)
+    for name in METADATA_FILES:
+        if not is_file(context.roots, folder / name):
+            continue
+        line = context.roots.read_head(folder / name, 1 << 16).partition(b"\n")[0]
+        keys = re.findall(rb'"(\w+)"\s*:' if name.endswith("jsonl") else rb"\w+", line)
+        if b"file_name" in keys:
+            # Class folders still give the labels if the list has none.
+            has_labels = any(headings.LABEL.fullmatch(key.decode().lower()) for key in keys)
+            folders = [f for f in context.roots.listdir(folder).folders if not is_junk(f)]
+            return ListFile(
+                os.path.join(spec.path, name),
+                label_from="folder" if len(folders) > 1 and not has_labels else None,
+                split=spec.split,
+                classes=spec.classes,
+            )
+    return None
+
+
 def _read_list(
     spec: ListFile, path: Path, folder: Path, title: str, context: SourceContext
 ) -> FileIndex:
-    @functools.lru_cache(maxsize=4096)
-    def exists(name: str) -> bool:
-        name = name.replace("\\", "/")
-        return is_file(context.roots, name if is_url(name) else os.path.join(folder, name))
-
     versions = {os.fsencode(path): version_before_reading(context.roots, path)}
     with open(context.roots.open(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         lines = itertools.islice(read_lines(file, spec.encoding, title), spec.skip_lines, None)
         head = list(itertools.islice((line for line in lines if line[1].strip()), PROBED_PATHS))
-        if is_url(folder) or any("://" in text for _, text in head):
-            _prefetch_lookups(head, spec, exists)
-        layout = find_layout(head, spec, exists, title)
-        names, label_parser = NameBuffer(), LabelParser(layout)
-        for samples in read_samples(file, layout):
-            names.extend(normalize_paths(samples.paths))
+        is_json = json_lines.is_json(head)
+        layout, prefix = _probe(head, spec, folder, title, is_json, context)
+        lines = itertools.islice(
+            read_lines(file, spec.encoding, title), layout.first_line - 1, None
+        )
+        names, masks = NameBuffer(encoding="utf-8"), NameBuffer(encoding="utf-8")
+        label_parser = LabelParser(layout, is_json)
+        cells: dict[str, Cells] = defaultdict(Cells)
+        values: dict[str, list[Any]] = {}
+        for samples in (
+            json_lines.read_records(lines, layout, values)
+            if is_json
+            else read_samples(lines, layout)
+        ):
+            names.extend(normalize_paths(samples.paths, prefix))
             label_parser.extend(samples)
+            for position, texts in samples.cells.items():
+                if position != layout.mask:
+                    cells[layout.other_columns[position]].extend(texts)
+                elif all(texts):
+                    masks.extend(normalize_paths(texts, prefix))
+                else:
+                    where = f"{title}, line {samples.lines[texts.index('')]}"
+                    raise SourceError(f"{where}: there is no mask path. Add it, or remove the line")
             context.progress("Reading the list", file.tell(), size)
-        masks = None if layout.mask is None else _mask_names(file, layout, layout.mask)
     if not names.count:
         raise SourceError(f"{title} names no images. A list has a path on each line")
     labels, classes = label_parser.parse()
-    return build_index(names, masks, labels, classes, label_parser.warnings, versions)
+    for column in values.values():
+        column += [None] * (names.count - len(column))
+    columns = dict(store_columns(values))
+    # A column that has neither a heading nor a value is a stray delimiter.
+    columns |= {
+        name: texts.typed(layout.rule.delimiter)
+        for name, texts in cells.items()
+        if any(texts) or not name.isdecimal()
+    }
+    header = dict(enumerate(layout.header or ()))
+    aliases = [] if layout.rule.template else [layout.rule.column % layout.width]
+    aliases += layout.label_columns if labels else []
+    return build_index(
+        names,
+        masks if masks.count else None,
+        labels,
+        classes,
+        label_parser.warnings,
+        versions,
+        columns=columns,
+        layout=_describe(layout, is_json, has_labels=labels is not None),
+        unlisted=[header[i] for i in aliases if header.get(i)],
+    )
 
 
-def _prefetch_lookups(head: list[Line], spec: ListFile, exists: Callable[[str], bool]) -> None:
-    """Fill the cache of `exists` concurrently, because each lookup in an object store is slow.
+def _probe(
+    head: list[Line],
+    spec: ListFile,
+    folder: Path,
+    title: str,
+    is_json: bool,
+    context: SourceContext,
+) -> tuple[Layout, str]:
+    """The layout, and the prefix that makes the paths relative to `folder`."""
 
-    A dry run of `find_layout` collects the names to look up.
-    """
-    names: set[str] = set()
+    @functools.lru_cache(maxsize=4096)
+    def exists(name: str) -> bool:
+        path = name.replace("\\", "/").encode(errors="replace")
+        return is_file(context.roots, path if is_url(path) else os.path.join(bytes(folder), path))
 
-    def record_name(name: str) -> bool:
-        names.add(name)
-        return is_image_name(name)
+    if not head:
+        raise SourceError(f"{title} names no images. A list has a path on each line")
+    if is_json:
+        head = json_lines.as_csv(head, title)
+        spec = msgspec.structs.replace(spec, delimiter=",", header=True)
+    if is_url(folder) or any("://" in text for _, text in head):
+        # Each lookup in an object store is slow, so collect the names and look them up at once.
+        wanted: set[str] = set()
+        find_path_rule(head, spec, lambda name: wanted.add(name) or is_image_name(name))
+        map_concurrently(exists, list(wanted))
+    if (rule := find_path_rule(head, spec, exists)) is None:
+        raise SourceError(
+            f"{title}: no header has the names in path_template={spec.path_template!r}. The first "
+            f"line is {head[0][1][:200]!r}. Use its names, or positions such as {{0}}"
+        )
+    rows, prefix = [cells for _, cells in split_rows(head, rule)], ""
+    paths = [path for path in map(rule.path, rows) if path]
+    if rows and not any(map(exists, paths)):
+        if spec.root is not None and any(exists(f"./{path}") for path in paths):
+            prefix = "./"  # As in Places365, whose paths start with a slash.
+        elif hint := _path_hint(rows, rule, folder, spec, context):
+            raise SourceError(f"{title}: none of the first paths is a file. To find them, {hint}")
+    return find_layout(head, spec, rule, title, is_json), prefix
 
-    with contextlib.suppress(SourceError):
-        find_layout(head, spec, record_name, "")
-    map_concurrently(exists, list(names))
+
+def _path_hint(
+    rows: list[list[str]], rule: PathRule, folder: Path, spec: ListFile, context: SourceContext
+) -> str | None:
+    # Lists often have a folder of their own, such as ImageSets/Main.
+    starts = [folder] if spec.root is not None else [folder, *folder.parents[:2]]
+    template = suggest_template(rows, starts, context.roots, rule.exists)
+    root, brace, rest = (template or "").partition("{")
+    if re.fullmatch(r"\w+}", rest) and not rule.template and any(map(rule.names_a_file, rows)):
+        return f"pass root={os.path.normpath(folder / root)!r}"
+    return f"pass path_template={template!r}" if brace else None
 
 
-def _mask_names(file: BinaryIO, layout: Layout, column: int) -> NameBuffer:
-    """Reads the file a second time, treating the mask column as the label column."""
-    names = NameBuffer()
-    spec = msgspec.structs.replace(layout.spec, label_separator=None)
-    for samples in read_samples(file, replace(layout, spec=spec, labels=(column,))):
-        if 0 in samples.label_counts:
-            where = f"{layout.title}, line {samples.lines[samples.label_counts.index(0)]}"
-            raise SourceError(f"{where}: there is no mask path. Add it, or remove the line")
-        names.extend(normalize_paths(samples.labels))
-    return names
+def _describe(layout: Layout, is_json: bool, *, has_labels: bool) -> str:
+    spec, rule = layout.spec, layout.rule
+    header = f"a header on line {layout.first_line - 1}" if layout.header else "no header"
+    form = "JSON Lines" if is_json else f"A list with the delimiter {rule.delimiter!r} and {header}"
+    paths = f"column {layout.name_of(rule.column)}"
+    parts = [form, f"Paths: {repr(spec.path_template) if rule.template else paths}"]
+    if layout.mask is not None:
+        parts.append(f"Masks: column {layout.name_of(layout.mask)}")
+    names = list(map(layout.name_of, layout.label_columns))
+    if len(names) > _MAX_COLUMNS_NAMED:
+        names[2:-1] = ["..."]
+    columns = f"column{'s' * (len(names) > 1)} {', '.join(names)}"
+    labels = {"folder": "the folders' names", "first_word": f"the first word of {columns}"}
+    parts.append(f"Labels: {labels.get(spec.label_from or '', columns) if has_labels else 'none'}")
+    return ". ".join(parts) + "."

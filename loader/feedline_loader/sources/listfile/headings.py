@@ -1,0 +1,63 @@
+"""Tells from a table's headings what its columns hold."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from feedline_loader.sources.listfile.lines import is_number
+from feedline_protocol.errors import SourceError
+
+PATH = re.compile(r"(image|img|file|photo)?s?_?(path|name|file|id)?s?")
+LABEL = re.compile(r"(label|class|target|category|y)(e?s)?_?(id|idx|index|name|\d+)?")
+MASK = re.compile(r".*(mask|seg|annotation|trimap).*|gt")
+_INDEX = re.compile(r"|#|id|idx|index|no\.?|row|unnamed:_0|(image|img)_?id")
+_NO_LABEL = re.compile(r"(.*_)?(caption|text|prompt|description|sentence|url|split)s?_?\d*")
+
+
+def normalize(heading: str) -> str:
+    return re.sub(r"[ -]", "_", heading.lower())
+
+
+def position_of(name: str, header: Sequence[str]) -> int | None:
+    """The column with this heading, or else the only one that differs just in case or spaces."""
+    if name in header:
+        return header.index(name)
+    alike = [i for i, heading in enumerate(header) if normalize(heading) == normalize(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def label_columns(
+    header: list[str],
+    samples: list[list[str]],
+    paths: Collection[int],
+    is_metadata: bool,
+    where: str,
+) -> tuple[int, ...]:
+    """The columns of labels, if there is only one plausible choice. `paths` make up the path.
+
+    Hugging Face's metadata files (`is_metadata`) often have many columns and no label.
+    """
+    names = list(map(normalize, header))
+    others = [i for i, name in enumerate(names) if i not in paths and not _INDEX.fullmatch(name)]
+    # Next to an x, a y is a coordinate. A template may use the label, as in {class}/{file}.
+    xs = {"y" + names[i][1:] for i in others if names[i].startswith("x")}
+    named = [i for i, name in enumerate(names) if LABEL.fullmatch(name) and name not in xs]
+    named = [i for i in named if i not in paths or len(paths) > 1]
+    chosen = [i for i in named if names[i] in ("label", "labels")] or named or others
+    if not chosen and 0 in paths and len(header) == len(paths) + 1 == 2:
+        return (1,)  # In a list such as "image,id", the id is the label, not a row number.
+    if all(_NO_LABEL.fullmatch(names[i]) for i in chosen):
+        return ()
+    values = {cells[i] for cells in samples for i in chosen if i < len(cells)} - {""}
+    numbered = all(names[i][-1:].isdigit() for i in chosen)
+    flags = all(is_number(value) and float(value) in (-1, 0, 1) for value in values)
+    is_clear = len(chosen) == 1 or numbered or flags
+    if is_metadata and not named:
+        has_sentences = any(value.count(" ") > 2 for value in values)
+        return tuple(chosen) if is_clear and not has_sentences else ()
+    if not is_clear:
+        headings = tuple(header[i] for i in chosen)
+        raise SourceError(
+            f"{where}: any of the columns {headings} may be the label. Pass "
+            f"label_column={headings[0]!r}, a tuple for several, or () for none"
+        )
+    return tuple(chosen)
