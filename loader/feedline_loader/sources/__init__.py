@@ -8,9 +8,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from feedline_loader.sources.archive.source import open_folder_or_archive
 from feedline_loader.sources.auto import detect_source
 from feedline_loader.sources.base import Source, SourceContext
-from feedline_loader.sources.files.folder import open_folder
+from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
 from feedline_loader.sources.mix import open_mix
@@ -23,7 +24,7 @@ __all__ = ["Source", "SourceContext", "open_source"]
 
 _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
     specs.Auto: lambda spec, context: open_source(detect_source(spec, context), context),
-    specs.Folder: open_folder,
+    specs.Folder: open_folder_or_archive,
     specs.Items: open_items,
     specs.ListFile: open_list,
     specs.Mix: lambda spec, context: open_mix(spec, context, open_source),
@@ -36,7 +37,13 @@ def open_source(spec: specs.Source, context: SourceContext) -> Source:
     """Open the whole data set. The caller applies `spec.split`."""
     try:
         return _OPENERS[type(spec)](spec, context)
+    except SourceError:
+        if isinstance(spec, specs.ListFile):
+            raise_if_other_kind(context.locate(spec.path), context.roots, "a list file")
+        raise
     except OSError as error:
+        if isinstance(spec, specs.Folder) and isinstance(error, NotADirectoryError):
+            raise_if_other_kind(context.locate(spec.path), context.roots, "a folder")
         subject = repr(os.fsdecode(error.filename)) if error.filename else "The data set"
         if isinstance(error, FileNotFoundError):
             raise SourceError(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from feedline_loader.sources.archive.paths import is_archive, split_archive_path
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile.source import find_metadata
@@ -33,17 +34,21 @@ class _Format(NamedTuple):
 _FORMATS = (
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
     _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
-)  # fmt: skip
+    _Format(is_archive, specs.Folder, is_sharded=False),
+)
 
 
 def detect_source(spec: specs.Auto, context: SourceContext) -> specs.Source:
     path, roots = context.locate(spec.path), context.roots.snapshot()
     try:
         is_folder = stat.S_ISDIR(roots.stat(roots.resolve(path)).st_mode)
-    except FileNotFoundError:
-        if not has_braces(spec.path) and not any(wildcard in spec.path for wildcard in "*?["):
+    except (FileNotFoundError, NotADirectoryError):
+        if split_archive_path(path, roots):
+            kind: _SourceType = specs.Folder
+        elif has_braces(spec.path) or any(wildcard in spec.path for wildcard in "*?["):
+            kind = _detect_pattern(path, roots)
+        else:
             raise
-        kind = _detect_pattern(path, roots)
     else:
         kind = _detect_folder(path, roots) if is_folder else _detect_file(path, roots)
     if kind is specs.Folder and (metadata := find_metadata(spec, context)):

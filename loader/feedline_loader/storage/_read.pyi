@@ -26,3 +26,14 @@ def fast_version(
     path: bytes, root_prefixes: tuple[bytes, ...], /
 ) -> tuple[int, int, int, int] | None:
     """The fields of the path's `FileVersion`, or None if `Roots.stat` must be asked."""
+
+def load_libdeflate(path: bytes, /) -> bool:
+    """Find libdeflate's functions in a library that is already loaded. `unzip_into` needs them."""
+
+def unzip_into(
+    buffer: memoryview, spans: tuple[memoryview | None, ...], entries: NDArray[np.int64], /
+) -> list[memoryview | None]:
+    """The work of `archive.zip.unpack_members`, for stored and deflated members that are intact.
+
+    Any other row is None. Deflated members are unpacked into `buffer`.
+    """

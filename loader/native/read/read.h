@@ -26,6 +26,11 @@ bool read_exactly(int fd, uint8_t *to, size_t size, int64_t offset);
 /* Finds the payload of a TFRecord record, if its checksums are right and match the index's. */
 bool verify_record(Bytes record, uint32_t checksum, Bytes *payload);
 
+/* zip.c: functions of the module */
+
+PyObject *load_libdeflate(PyObject *module, PyObject *args);
+PyObject *unzip_into(PyObject *module, PyObject *args);
+
 /* example.c */
 
 typedef struct {

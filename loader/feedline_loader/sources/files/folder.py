@@ -1,26 +1,39 @@
 """`Folder`: one subfolder per class, in torchvision's order, or a flat folder with no labels."""
 
 import os
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.files.folder_tree import StorageTree, Tree
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index, cached_index
 from feedline_loader.sources.files.labels import Labels, class_name_warnings, encode_class_names
 from feedline_loader.sources.files.names import display_name, is_image_name, is_junk
 from feedline_loader.sources.files.source import FileSource
-from feedline_loader.storage.roots import Roots
-from feedline_loader.storage.versions import MISSING, FileVersion, version_before_reading
+from feedline_loader.storage.object_store.urls import is_url
+from feedline_loader.storage.versions import FileVersion
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Folder
+
+SCAN_VERSION = 2
+"""Part of the cache key. Increase it when a scan gives other samples or warnings."""
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 # Skipped files with these suffixes get a warning, because they are probably meant as samples.
 _UNSUPPORTED_SUFFIXES = {"", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm"}
+_LIST_NAME = re.compile(
+    r"(?!readme|licen[cs]e|copying|citation).*\.(txt|csv|tsv|lst|jsonl?|parquet)", re.IGNORECASE
+)
+# Folders with such names hold the images of every class, as in `images_001` or `train_part2`.
+_CONTAINER_NAME = re.compile(
+    r"((images?|imgs?|jpe?g|photos|data|part|batch|train|val|test|masks)[-_ \d]*)+",
+    re.IGNORECASE,
+)
+_MAX_LISTS_NAMED = 3
 
 
 def open_folder(spec: Folder, context: SourceContext) -> FileSource:
@@ -30,29 +43,37 @@ def open_folder(spec: Folder, context: SourceContext) -> FileSource:
     snapshot = context.roots.snapshot(
         *trees, progress=lambda count: context.progress("Listing objects", count, None)
     )
-    key, masks = f"folder {path} {real_path} {spec.classes}", None
+    versions: dict[bytes, FileVersion] = {}
+    key, masks = f"folder {SCAN_VERSION} {path} {real_path} {spec.classes}", None
     if spec.masks is not None:
         mask_path = trees[1]
-        masks = _MaskFinder(mask_path, path, spec.mask_suffix, snapshot)
-        key += f" {mask_path} {context.roots.resolve(mask_path)} {spec.mask_suffix!r}"
+        real_masks = context.roots.resolve(mask_path)
+        in_same_store = real_masks.parts[0] == real_path.parts[0]
+        prefix = os.path.relpath(real_masks, real_path) if in_same_store else str(real_masks)
+        masks = MaskFinder(StorageTree(mask_path, snapshot, versions), prefix, spec.mask_suffix)
+        snapshot.stat(mask_path)  # Raises if the folder is missing.
+        key += f" {mask_path} {real_masks} {spec.mask_suffix!r}"
     scan_context = replace(context, roots=snapshot)
-    scanner = _FolderScanner(path, scan_context, masks)
-    index = cached_index(scan_context, key, lambda: scanner.scan(spec.classes))
+    scanner = FolderScanner(StorageTree(path, snapshot, versions), scan_context, masks)
+    index = cached_index(scan_context, key, lambda: scanner.scan(spec.classes, versions))
     return FileSource(scanner.title, real_path, index, context, trees, snapshot)
 
 
-class _FolderScanner:
-    """Walks a tree to build its index. Folder names are relative to `top`, whose name is ""."""
+class FolderScanner:
+    """Walks a tree to build its index."""
 
-    def __init__(self, top: Path, context: SourceContext, masks: "_MaskFinder | None") -> None:
-        self.title = f"The folder {str(top)!r}"
-        self._top, self._context, self._masks = top, context, masks
+    def __init__(self, tree: Tree, context: SourceContext, masks: "MaskFinder | None") -> None:
+        self.title = f"The folder {str(tree.top)!r}"
+        self._tree, self._context, self._masks = tree, context, masks
         self._names = NameBuffer()
-        self._versions: dict[bytes, FileVersion] = {}
         self._first_non_image = self._first_unsupported = ""
         self._broken_links: list[str] = []
+        self._lists: list[str] = []
+        """The files beside the class folders that may hold labels."""
 
-    def scan(self, given_classes: tuple[str, ...] | None) -> FileIndex:
+    def scan(
+        self, given_classes: tuple[str, ...] | None, versions: dict[bytes, FileVersion]
+    ) -> FileIndex:
         folders, top_images = self._list("")
         # As in torchvision, the order of `classes` changes the labels, never the sample order.
         sizes = {display_name(folder): self._add_class(folder) for folder in sorted(folders)}
@@ -67,9 +88,13 @@ class _FolderScanner:
             warnings = list(self._skipped_file_warnings(top_images))
             if given_classes is None:
                 warnings += [*class_name_warnings(classes), *self._class_warnings(sizes)]
+            layout = f"The labels are the {len(sizes):,} folder(s) in {str(self._tree.top)!r}."
         elif top_images:
             self._add_images("", top_images)
             warnings = list(self._skipped_file_warnings([]))
+            layout = f"{self.title} has no class folders, so its images have no labels."
+            if self._lists:
+                layout += f" {self._list_advice()}."
         elif self._broken_links:
             raise SourceError(
                 f"{self.title} holds no images, and its link {self._broken_links[0]!r} leads "
@@ -80,25 +105,26 @@ class _FolderScanner:
             others = f", only other files such as {example!r}" if example else ""
             raise SourceError(
                 f"{self.title} holds no images{others}. Give a folder of .jpg, .png or other image "
-                "files, a folder with one such folder per class, a list file or TFRecord shards"
+                "files, a folder with one such folder per class, a list file or shards"
             )
         if masks := self._masks:
             warnings += masks.check_missing()
-            self._versions |= masks.versions
         mask_names = masks.names if masks else None
-        return build_index(self._names, mask_names, labels, classes, warnings, self._versions)
+        return build_index(
+            self._names, mask_names, labels, classes, warnings, versions, layout=layout
+        )
 
     def _add_class(self, class_folder: str) -> int:
         """Add all images under a class folder, and return their number."""
         images: dict[str, list[str]] = {}
         total = before = self._names.count
-        pending = [(class_folder, {self._inode("")})]
+        pending = [(class_folder, {self._tree.identity("")})]
         while pending:
             folder, ancestors = pending.pop()
-            if (inode := self._inode(folder)) in ancestors:  # A symlink loop.
+            if (identity := self._tree.identity(folder)) in ancestors:  # A symlink loop.
                 continue
             children, images[folder] = self._list(folder)
-            pending += [(f"{folder}/{child}", ancestors | {inode}) for child in children]
+            pending += [(f"{folder}/{child}", ancestors | {identity}) for child in children]
             total += len(images[folder])
             self._context.progress("Listing images", total, None)
         for folder in sorted(images):
@@ -110,17 +136,11 @@ class _FolderScanner:
         if self._masks:
             self._masks.add(folder, images)
 
-    def _inode(self, folder: str) -> tuple[int, int]:
-        status = self._context.roots.stat(self._top / folder)
-        return status.st_dev, status.st_ino
-
     def _list(self, folder: str) -> tuple[list[str], list[str]]:
         """A folder's subfolders, and its sorted images."""
-        roots, path = self._context.roots, self._top / folder
-        self._versions[os.fsencode(path)] = version_before_reading(roots, path)
-        listing = roots.listdir(path)
+        listing = self._tree.listdir(folder)
         if outside := [name for name in listing.outside if not is_junk(name)]:
-            raise roots.access_error(path / min(outside))
+            raise self._context.roots.access_error(self._tree.top / folder / min(outside))
         images, broken = [], set(listing.broken)
         for name in sorted(listing.files):
             if is_junk(name):
@@ -129,12 +149,11 @@ class _FolderScanner:
                 images.append(name)
                 continue
             if name in broken:
-                # Record the link as missing, so that the index is rebuilt when its target appears.
-                # The folder's own version (its inode, size and times) would not show that change.
-                self._versions[os.fsencode(path / name)] = MISSING
                 self._broken_links.append(os.path.join(folder, name))
                 continue
             self._first_non_image = self._first_non_image or os.path.join(folder, name)
+            if not folder and _LIST_NAME.fullmatch(name):
+                self._lists.append(name)
             if folder and os.path.splitext(name)[1].lower() in _UNSUPPORTED_SUFFIXES:
                 self._first_unsupported = self._first_unsupported or os.path.join(folder, name)
         return [name for name in listing.folders if not is_junk(name)], images
@@ -158,6 +177,7 @@ class _FolderScanner:
             )
 
     def _class_warnings(self, sizes: dict[str, int]) -> Iterator[str]:
+        full = [name for name, size in sizes.items() if size]
         if empty := [name for name, size in sizes.items() if not size]:
             yield (
                 f"{self.title}: the classes {reprlib.repr(empty)} have no images but still get "
@@ -167,28 +187,34 @@ class _FolderScanner:
             yield (
                 f"{self.title}: its classes are {list(sizes)}, which look like the splits of a "
                 "data set. You probably want one of those folders"
+                + (f". {self._list_advice()}" if self._lists else "")
+            )
+        elif self._lists and (len(full) == 1 or all(map(_CONTAINER_NAME.fullmatch, full))):
+            yield (
+                f"{self.title}: the labels are taken from the folders {reprlib.repr(full)}, which "
+                f"do not look like classes. {self._list_advice()}, or else pass classes="
             )
 
+    def _list_advice(self) -> str:
+        names = " or ".join(map(repr, self._lists[:_MAX_LISTS_NAMED]))
+        return f"If {names} holds the labels, read it with ListFile(path, root=...)"
 
-class _MaskFinder:
+
+class MaskFinder:
     """Finds each image's mask in a second tree, by the image's path without its extension."""
 
-    def __init__(self, top: Path, images_top: Path, suffix: str, roots: Roots) -> None:
+    def __init__(self, tree: Tree, prefix: str, suffix: str) -> None:
+        """`prefix` is the path from the images' folder to the tree."""
         self.names = NameBuffer()
         """Mask paths, relative to the images' folder. A missing mask gets a path too, so reading it
         fails and its image becomes a bad sample."""
-        self.versions: dict[bytes, FileVersion] = {}
-        self._top, self._suffix, self._roots = top, suffix, roots
-        self._title = f"The mask folder {str(top)!r}"
-        real, real_images = roots.resolve(top), roots.resolve(images_top)
-        if real.is_relative_to(real_images):
+        self._tree, self._prefix, self._suffix = tree, prefix, suffix
+        self._title = f"The mask folder {str(tree.top)!r}"
+        if not (os.path.isabs(prefix) or is_url(prefix) or prefix.split("/")[0] == ".."):
             raise SourceError(
                 f"{self._title} is within the images' folder, so masks would be read as images. "
                 "Keep the two folders apart, or name the pairs in a list file or as Items"
             )
-        roots.stat(top)  # Raises if the folder is missing.
-        in_same_store = real.parts[0] == real_images.parts[0]
-        self._prefix = os.path.relpath(real, real_images) if in_same_store else str(real)
         self._missing_count, self._first_missing = 0, ""
 
     def add(self, folder: str, images: Sequence[str]) -> None:
@@ -217,12 +243,9 @@ class _MaskFinder:
 
     def _list(self, folder: str) -> list[str]:
         """A folder's masks with the PNGs last, so a PNG overrides other files with its stem."""
-        path = self._top / folder
         try:
-            self.versions[os.fsencode(path)] = version_before_reading(self._roots, path)
-            listing = self._roots.listdir(path)
+            listing = self._tree.listdir(folder)
         except FileNotFoundError:
-            self.versions[os.fsencode(path)] = MISSING
             return []
         names = [*listing.files, *listing.outside]
         masks = (name for name in names if is_image_name(name) and not is_junk(name))

@@ -5,22 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from feedline_loader.sources.file_kinds import describe_file
 from feedline_loader.sources.shards import compression
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 
 HEAD_BYTES = 4096
 """How much of a file is needed to detect its format."""
-
-_OTHER_FORMATS = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the data",
-    b"\xff\xd8\xff": "a JPEG image. Name the folder of images as the source",
-    b"\x89PNG": "a PNG image. Name the folder of images as the source",
-    b"PK\x03\x04": "a ZIP archive. Read its class folders with Folder(...), or unpack it",
-    b"PAR1": "a Parquet file. Read it with Parquet(...)",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
-    b"<": "HTML or XML, perhaps from a download that failed. Fetch it again",
-}
 
 
 @dataclass(frozen=True)
@@ -60,9 +51,9 @@ class ShardFormat:
         """Raise if the file has another format, with a message that says what it is instead."""
         if self.has_signature(head) or self.may_be_empty(head):
             return
-        description = next(
-            (text for magic, text in _OTHER_FORMATS.items() if head.startswith(magic)),
-            f"something that does not start with {self.signature}. Check the path",
+        description = (
+            describe_file(head)
+            or f"something that does not start with {self.signature}. Check the path"
         )
         prefix = "compressed, and holds " if compressed else ""
         raise SourceError(f"{str(path)!r} is not a {self.name} file: it is {prefix}{description}")

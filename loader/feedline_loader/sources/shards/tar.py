@@ -15,7 +15,7 @@ from feedline_loader.sources.shards.index import Damage
 BLOCK_BYTES = 512
 
 _FILE_TYPES, _TYPES_WITHOUT_DATA = b"0\x007", b"123456"
-_HARD_LINK, _SYMLINK, _GNU_SPARSE = b"12S"
+_HARD_LINK, _SYMLINK, _FOLDER, _GNU_SPARSE = b"125S"
 _GNU_EXTENSIONS = {ord("L"): b"path", ord("K"): b"linkpath"}
 _PAX_TYPES = b"xX"
 _MAX_EXTENSION_BYTES = 1 << 20
@@ -32,8 +32,8 @@ class Member(NamedTuple):
     start: int
     """Where the member's first header starts."""
     kind: str = "file"
-    """Or "hardlink" or "symlink", which have no content. A "sparse" file is stored without its
-    holes, so it cannot be read in place."""
+    """Or "hardlink", "symlink" or "folder", which have no content. A "sparse" file is stored
+    without its holes, so it cannot be read in place."""
     link: bytes = b""
     """A link's target. A hard link's target is the name of an earlier member."""
 
@@ -42,11 +42,11 @@ class TarListing:
     """Iterates over the files and links in an archive, up to its end or the first damage.
 
     `read(size, offset)` returns bytes of the archive. After the iteration, `damage` says why it
-    stopped, and `good_bytes` where.
+    stopped, and `good_bytes` where. With `folders`, the folders are listed too.
     """
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size = read, size
+    def __init__(self, read: Callable[[int, int], bytes], size: int, folders: bool = False) -> None:
+        self._read, self._size, self._lists_folders = read, size, folders
         self.damage, self.good_bytes = Damage.NONE, 0
         self.cut_member: bytes | None = None
         """The name of the member in whose content the archive ends."""
@@ -96,6 +96,8 @@ class TarListing:
                 link = extended.get(b"linkpath") or _text(header[157:257])
                 link_kind = "symlink" if kind == _SYMLINK else "hardlink"
                 yield Member(name, offset, 0, start, link_kind, link)
+            elif self._lists_folders and (kind == _FOLDER or kind in _FILE_TYPES):
+                yield Member(name, offset, 0, start, "folder")
             self.good_bytes = start = offset = offset + size + -size % BLOCK_BYTES
             extended = {}
         # Every writer ends an archive with zeros, so a file without them was not finished.

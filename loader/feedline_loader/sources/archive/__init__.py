@@ -1,0 +1,1 @@
+"""`Folder` for class folders inside a zip or tar archive."""

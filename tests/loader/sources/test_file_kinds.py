@@ -1,0 +1,94 @@
+"""A file or folder that is not what it was taken for is named for what it is."""
+
+import gzip
+import json
+import pickle
+import sqlite3
+import tarfile
+import zipfile
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from feedline import sources
+from feedline_protocol.errors import SourceError
+from support.file_sources import open_local, touch
+
+COCO = {"info": {"year": 2017}, "images": [{"id": 1, "file_name": "1.jpg"}], "annotations": []}
+
+
+def write_zip(path, member):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(member, "x")
+
+
+def write_tar(path):
+    with tarfile.open(path, "w") as archive:
+        archive.addfile(tarfile.TarInfo("a/1.jpg"))
+
+
+def write_database(path):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("create table images (path)")
+
+
+READ_BY_OTHER_SOURCES = {
+    "a.tar": (write_tar, "a tar archive"),
+    "a.zip": (lambda path: write_zip(path, "a/1.jpg"), "a ZIP archive"),
+    "a.npy": (lambda path: np.save(path, np.zeros(3)), "a NumPy array"),
+    "a.npz": (lambda path: np.savez(path, x=np.zeros(3)), r"a NumPy \.npz"),
+    "a.parquet": (lambda path: path.write_bytes(b"PAR1\x15\x04\x15\xe0PAR1"), "a Parquet file"),
+}
+NOT_READ = {
+    "coco.json": (lambda path: path.write_text(json.dumps(COCO)), "a COCO annotation file"),
+    "indented.json": (lambda path: path.write_text(json.dumps(COCO, indent=2)), "a COCO"),
+    "a.xml": (lambda path: path.write_text("<annotation>\n<folder>a</folder>"), "a Pascal VOC"),
+    "data_batch_1": (lambda path: path.write_bytes(pickle.dumps({}, 2)), "a pickle"),
+    "a.pt": (lambda path: write_zip(path, "a/data.pkl"), "a pickle or a PyTorch file"),
+    "a.xlsx": (lambda path: write_zip(path, "[Content_Types].xml"), "a spreadsheet"),
+    "a.db": (write_database, "an SQLite database"),
+    "a.csv.gz": (lambda path: path.write_bytes(gzip.compress(b"1.jpg,0\n")), "compressed"),
+}
+
+
+@pytest.mark.parametrize("name", READ_BY_OTHER_SOURCES | NOT_READ)
+def test_a_file_that_is_no_list_is_named(data, name):
+    write, description = (READ_BY_OTHER_SOURCES | NOT_READ)[name]
+    write(data / name)
+    kinds = [sources.ListFile, sources.TFRecord] if name != "a.csv.gz" else [sources.ListFile]
+    for kind in kinds + [sources.Auto, sources.Folder] * (name in NOT_READ):
+        with pytest.raises(SourceError, match=f"{name}' is not a .*: it is {description}"):
+            open_local(kind(name), data)
+
+
+@pytest.mark.parametrize(
+    "text", ["PAR1_a.jpg,0\n", "<a>.jpg,0\n", '{"file_name": "a.jpg", "annotations": []}\n' * 2]
+)
+def test_a_faulty_list_is_not_taken_for_another_kind(data, text):
+    (data / "list.txt").write_text(text)
+    with pytest.raises(SourceError) as raised:
+        open_local(sources.ListFile("list.txt"), data)
+    assert "is not a list file" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        (["images/1.JPEG", "val_annotations.txt"], "val_annotations.txt"),
+        (["images_001/1.png", "images_002/2.png", "Data_Entry.csv"], "Data_Entry.csv"),
+        (["train/1.jpg", "test/2.jpg", "labels.csv"], "labels.csv"),
+        (["cat/1.jpg", "dog/2.jpg", "labels.csv"], None),
+        (["001/1.jpg", "002/2.jpg", "names.txt"], None),
+        (["cat/1.jpg", "README.txt"], None),
+    ],
+)
+def test_folders_that_are_not_classes_give_a_warning_that_names_the_list(data, files, named):
+    touch(data, *files)
+    warnings = open_local(sources.Auto("."), data).warnings
+    assert [f"If {named!r} holds the labels" in text for text in warnings] == [True] * bool(named)
+
+
+def test_images_are_read_although_other_data_sets_lie_beside_them(data):
+    touch(data, "cat/1.jpg", "dog/1.jpg", "labels.npy", "photos.zip", "photos.tar")
+    assert open_local(sources.Auto("."), data).classes == ("cat", "dog")
