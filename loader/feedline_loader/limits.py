@@ -10,6 +10,8 @@ class DataLimits:
     max_pixels: int = 250_000_000
     max_record_bytes: int = 1 << 30
     max_batch_bytes: int = 8 << 30
+    max_window_bytes: int = 4 << 30
+    """For all recipes together: the stored bytes that are kept for shuffle windows."""
 
     def check_batch(self, rows: int, size: int) -> None:
         if size > self.max_batch_bytes:

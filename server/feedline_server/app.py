@@ -139,7 +139,12 @@ def source_context(options: ServerOptions) -> SourceContext:
         roots=roots,
         base=roots.paths[0],
         cache_dir=cache_dir,
-        limits=DataLimits(options.max_pixels, options.max_record_bytes, options.max_batch_bytes),
+        limits=DataLimits(
+            options.max_pixels,
+            options.max_record_bytes,
+            options.max_batch_bytes,
+            options.window_memory,
+        ),
     )
 
 

@@ -78,6 +78,9 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     decode_memory: Annotated[
         ByteSize, "Memory for the images that are being decoded. A larger image is decoded alone."
     ] = ByteSize.parse("512MB")
+    window_memory: Annotated[
+        ByteSize, "Memory for the blocks of shards in buckets that shuffle windows are read from."
+    ] = ByteSize.parse("4GB")
     share_window: Annotated[
         ByteSize, "Memory for recent batches, so that jobs reading the same rows share them."
     ] = ByteSize.parse("1GB")

@@ -93,7 +93,11 @@ class BatchBuilder:
         for field in recipe.fields:
             self._add_field(FieldPlan(field))
         self._runners = [RecoveringRunner(engine) for _ in self._decode_groups]
-        self._reader = AdaptiveReader(source, list(dict.fromkeys(self._source_columns)))
+        columns = list(dict.fromkeys(self._source_columns))
+        self._reader = self._batch_reader = AdaptiveReader(source, columns)
+        if recipe.sampling and (window := recipe.sampling.shuffle_window):
+            # Not for the survey or for substitutes, whose samples are from all over the source.
+            self._batch_reader = AdaptiveReader(source.with_window(window), columns)
 
         survey = run_survey(self._build_survey, recipe, source, limits)
         self._schema = Schema(self._fields, survey)
@@ -175,7 +179,10 @@ class BatchBuilder:
         # Clear `pending` first, so that a retry after an exception reads the whole batch.
         stored, pending.stored = pending.stored, None
         reader, ids, seconds = self._reader, pending.substitutes.ids, pending.seconds
-        stored = reader.reread(stored, ids, seconds) if stored else reader.read(ids, seconds)
+        if stored:
+            stored = reader.reread(stored, ids, seconds)
+        else:
+            stored = self._batch_reader.read(ids, seconds)
         while stored.errors:
             pending.substitutes.replace(stored.errors)
             stored = reader.reread(stored, ids, seconds)

@@ -147,6 +147,13 @@ class Source(ABC):
         """Whether the samples that this source lists are unchanged. Added samples are ignored."""
         return self.is_current()
 
+    def with_window(self, size: int) -> "Source":
+        """The same samples, read in the way that suits a shuffle in windows of `size` samples.
+
+        The result shares this source's open files, and is not closed by itself.
+        """
+        return self
+
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         """Close any open files."""
 

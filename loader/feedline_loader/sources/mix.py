@@ -1,5 +1,6 @@
 """`Mix`: the concatenation of several sources, which are called its parts."""
 
+import copy
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -151,6 +152,11 @@ class MixedSource(Source):
         if "source" in columns:
             merged["source"] = self._part_numbers(ids)
         return Rows(merged, errors)
+
+    def with_window(self, size: int) -> Source:
+        mixed = copy.copy(self)
+        mixed.parts = [part.with_window(size) for part in self.parts]
+        return mixed
 
     def is_current(self) -> bool:
         return all(part.is_current() for part in self.parts)

@@ -1,5 +1,6 @@
 """Reads byte ranges of shards: local files, unpacked copies and objects in buckets."""
 
+import copy
 import os
 import time
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.sources.shards import blocks
 from feedline_loader.sources.shards.find import raise_if_changed, read_error
 from feedline_loader.sources.shards.index import ShardIndex
 from feedline_loader.sources.shards.unpacked import MARK_INTERVAL_SECONDS
@@ -18,6 +20,9 @@ from feedline_loader.storage.open_files import OpenFile, may_keep_more
 from feedline_loader.storage.spans import SpanRows, read_spans
 from feedline_protocol.errors import LimitError
 from feedline_protocol.keyed import Ids
+
+# Spans of one sample are fetched with one request, unless that fetches this much more than needed.
+_MAX_GAP_BYTES = 64 << 10
 
 
 class Contents(NamedTuple):
@@ -47,14 +52,37 @@ class ShardFiles:
         self._mtimes = np.array([shard.mtime_ns for shard in self._shards])
         """Zero where the file that is read is not the shard itself."""
         self._mtimes[[*self._remote, *self._copies]] = 0
+        self._block_cache: blocks.BlockCache | None = None
+        self._readahead: blocks.Readahead | None = None
 
-    def read(self, shards: Ids, offsets: Ids, lengths: Ids) -> Contents:
-        """Read spans that have no checksums. Raises SourceError if a shard has been changed."""
+    def with_window(self, window_share: float) -> "ShardFiles":
+        """A reader of the same open files, for windows that hold this fraction of the samples."""
+        sizes = [shard.size for shard in self._shards]
+        block_bytes = blocks.block_size(sum(sizes))
+        capacity = blocks.bytes_to_keep(sum(sizes), window_share)
+        files = copy.copy(self)
+        files._readahead = blocks.Readahead(block_bytes, capacity)
+        if self._remote:
+            files._block_cache = blocks.BlockCache(self._fetch, sizes, block_bytes, capacity)
+            if capacity > (limit := self._limits.max_window_bytes):
+                self._shards.context.warn(
+                    f"Reading {self._shards.title} in large blocks needs {capacity:,} bytes, but "
+                    f"the server's --window-memory is {limit:,}, so each sample takes a request. "
+                    "Use a smaller shuffle_window, or raise the limit"
+                )
+        return files
+
+    def read(self, shards: Ids, offsets: Ids, lengths: Ids, samples: Ids | None = None) -> Contents:
+        """Read spans that have no checksums. Raises SourceError if a shard has been changed.
+
+        If a sample has several spans, `samples` says which sample each span belongs to.
+        """
         (values,), (sizes,), unread, _ = self.read_fast(shards, offsets, lengths)
         errors = {}
         if len(unread):
             rows = np.asarray(unread)
-            results = self.read_each(shards[rows], offsets[rows], lengths[rows])
+            owners = None if samples is None else samples[rows]
+            results = self.read_each(shards[rows], offsets[rows], lengths[rows], owners)
             for row, result in zip(unread, results, strict=True):
                 if isinstance(result, str):
                     errors[row] = f"the sample {result}"
@@ -74,6 +102,11 @@ class ShardFiles:
     ) -> SpanRows:
         """`read_spans` on the spans that are in local files. `read_each` reads the unread rows."""
         size = self._start_read(lengths)
+        if self._readahead:
+            for number, block in self._readahead.new_blocks(shards, offsets):
+                if number not in self._remote:
+                    file = self._files.get(number) or self._open(number)
+                    self._readahead.start_reading(file.fd, block)
         # This list keeps the descriptors open, even if another thread calls `close`.
         files = [self._files.get(number) or self._file(number) for number in shards.tolist()]
         return read_spans(
@@ -87,17 +120,20 @@ class ShardFiles:
             keys=keys,
         )
 
-    def read_each(self, shards: Ids, offsets: Ids, lengths: Ids) -> Sequence[memoryview | str]:
+    def read_each(
+        self, shards: Ids, offsets: Ids, lengths: Ids, samples: Ids | None = None
+    ) -> Sequence[memoryview | str]:
         """Each span's bytes, or what went wrong, such as "is cut short"."""
         buffer = borrow_buffer(self._start_read(lengths))
         spans = list(zip(shards.tolist(), offsets.tolist(), lengths.tolist(), strict=True))
-        remote = [span for span in spans if span[0] in self._remote]
-        fetched = iter(map_concurrently(self._fetch, remote))
+        remote = [row for row, span in enumerate(spans) if span[0] in self._remote]
+        owners = remote if samples is None else samples[remote].tolist()
+        fetched = iter(self._read_remote([spans[row] for row in remote], owners))
         results: list[memoryview | str] = []
         current, end = -1, 0
         for number, offset, length in spans:
             if number in self._remote:
-                results.append(memoryview(next(fetched)))
+                results.append(next(fetched))
                 continue
             if number != current:
                 file, current = self._files.get(number) or self._open(number), number
@@ -111,15 +147,15 @@ class ShardFiles:
 
     def close(self) -> None:
         self._files.clear()
-        for copy in self._copies.values():
-            copy.close()
+        for unpacked in self._copies.values():
+            unpacked.close()
 
     def _start_read(self, lengths: Ids) -> int:
         """Mark the unpacked copies as in use, and return the spans' size if it is allowed."""
         if time.monotonic() >= self._next_mark:
             self._next_mark = time.monotonic() + MARK_INTERVAL_SECONDS
-            for copy in self._copies.values():
-                copy.mark_used()
+            for unpacked in self._copies.values():
+                unpacked.mark_used()
         if (size := int(lengths.sum())) > (limit := self._limits.max_batch_bytes):
             raise LimitError(
                 f"The {self._shards.format.unit}s of one batch take {size:,} bytes, but the "
@@ -139,7 +175,18 @@ class ShardFiles:
             return self._open(number)
         return b"" if number in self._copies else bytes(self._shards[number].path)
 
-    def _fetch(self, span: tuple[int, int, int]) -> bytes:
+    def _read_remote(self, spans: list[blocks.Span], samples: list[int]) -> list[memoryview]:
+        if self._block_cache and self._block_cache.reserve(self._limits.max_window_bytes):
+            return self._block_cache.read(spans)
+        covers = _covering_spans(spans, samples)
+        requests = list(dict.fromkeys(covers))
+        fetched = dict(zip(requests, map_concurrently(self._fetch, requests), strict=True))
+        return [
+            memoryview(fetched[cover])[start - cover[1] :][:length]
+            for (_, start, length), cover in zip(spans, covers, strict=True)
+        ]
+
+    def _fetch(self, span: blocks.Span) -> bytes:
         number, start, length = span
         if not length:
             return b""
@@ -151,8 +198,8 @@ class ShardFiles:
             raise read_error(shard.path, error) from error
 
     def _open(self, number: int) -> OpenFile:
-        if copy := self._copies.get(number):
-            return self._keep(number, copy.open(verify=not self._shards.format.has_checksums))
+        if unpacked := self._copies.get(number):
+            return self._keep(number, unpacked.open(verify=not self._shards.format.has_checksums))
         shard = self._shards[number]
         try:
             return self._keep(number, OpenFile(self._roots.open(shard.path)))
@@ -167,6 +214,20 @@ class ShardFiles:
         if file.may_stay_open():
             self._files[number] = file
         return file
+
+
+def _covering_spans(spans: list[blocks.Span], samples: list[int]) -> list[blocks.Span]:
+    """The span to request for each span. A sample's spans share one if they are close together."""
+    by_sample: dict[int, list[blocks.Span]] = {}
+    for sample, span in zip(samples, spans, strict=True):
+        by_sample.setdefault(sample, []).append(span)
+    covers = {}
+    for sample, parts in by_sample.items():
+        start = min(offset for _, offset, _ in parts)
+        length = max(offset + size for _, offset, size in parts) - start
+        if length - sum(size for _, _, size in parts) <= _MAX_GAP_BYTES:
+            covers[sample] = parts[0][0], start, length
+    return [covers.get(sample, span) for sample, span in zip(samples, spans, strict=True)]
 
 
 def _read_into(span: memoryview, fd: int, offset: int) -> memoryview | str:

@@ -29,6 +29,8 @@ class ShardFormat:
     may_be_compressed: bool = True
     has_checksums: bool = False
     """Whether the reader verifies each sample, so that it notices a damaged unpacked copy."""
+    is_scanned_whole: bool = False
+    """Whether a scan reads all over a shard, so that a shard in a bucket is downloaded first."""
     unit: str = "sample"
 
     def matches(self, path: Path, roots: Roots) -> bool:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -192,7 +193,8 @@ class _IndexBuilder:
         """The scan, and whether the shard is compressed."""
         shard, shard_format = self._shards[number], self._shards.format
         content = ShardContent(shard, self._shards, self._report_progress)
-        head = content.read(HEAD_BYTES, 0)
+        read = partial(os.pread, content.fd) if shard_format.is_scanned_whole else content.read
+        head = read(HEAD_BYTES, 0)
         unpacked_head, is_complete = shard_format.unpack_head(head), True
         if compressed := unpacked_head is not None:
             shard_format.check(shard.path, unpacked_head or b"", compressed=True)

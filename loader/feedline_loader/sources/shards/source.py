@@ -1,6 +1,8 @@
 """The part of a source that is the same for every format of shards."""
 
+import copy
 import os
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +13,8 @@ from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids
 
 _MAX_DAMAGE_LISTED = 5
+
+_Self = TypeVar("_Self", bound="ShardSource")
 
 
 class ShardSource(Source):
@@ -34,6 +38,11 @@ class ShardSource(Source):
             b"%s%d" % (self._name_prefixes[shard], number)
             for shard, number in zip(*self.index.locate(ids), strict=True)
         ]
+
+    def with_window(self: _Self, size: int) -> _Self:
+        source = copy.copy(self)
+        source.files = self.files.with_window(size / self.count)
+        return source
 
     def is_current(self) -> bool:
         return self.index.is_current()

@@ -17,6 +17,7 @@ TFRECORD = ShardFormat(
     # A truncated header is accepted if its length is plausible, which means below 4 GiB.
     may_be_empty=lambda head: len(head) < HEADER.size and not any(head[4:8]),
     has_checksums=True,
+    is_scanned_whole=True,
     unit="record",
 )
 

@@ -86,6 +86,11 @@ class TFRecordSource(ShardSource):
             dict(zip(columns, values, strict=True)), errors, dict(zip(columns, sizes, strict=True))
         )
 
+    def with_window(self, size: int) -> "TFRecordSource":
+        source = super().with_window(size)
+        source._reader = RecordReader(source.index, source.files)
+        return source
+
     def records(self, ids: Ids) -> Sequence[memoryview | str]:
         """Each record's stored payload, or the reason why it cannot be read."""
         return list(self._reader.payloads(ids))

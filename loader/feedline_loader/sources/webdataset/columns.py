@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.webdataset.index import MemberIndex
-from feedline_loader.sources.webdataset.values import is_json
+from feedline_loader.sources.webdataset.values import is_json, is_text, json_dtype
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import WebDataset
 
@@ -62,6 +62,15 @@ class Columns:
                 hidden.add(name.rpartition(".")[0])
         others = (name for name in self._stored if name not in hidden)
         return list(dict.fromkeys([*self.aliases, *others, KEY_COLUMN]))
+
+    def dtypes(self) -> dict[str, str]:
+        """The type of each column of text or of JSON values."""
+        kinds = self._index.metadata.json_kinds
+        return {
+            name: json_dtype(kinds[origin.name]) if origin.json_path else "str"
+            for name, origin in self._stored.items()
+            if is_text(origin.extensions[0])
+        }
 
     def describe(self) -> str:
         parts = [f"The {name} is {origin.name}." for name, origin in self.aliases.items()]

@@ -29,6 +29,7 @@ class IndexedLabels:
         self._names = [name.decode() for name in index.metadata.label_names]
         self._label_of_name: Ids | None = None
         self.warnings: list[str] = []
+        self._has_missing = not self._kinds.all()
         is_number, is_name = self._kinds == LabelKind.NUMBER, self._kinds == LabelKind.NAME
         # Labels of the rarer kind are bad samples, so that one corrupt label renumbers no others.
         self.are_names = np.count_nonzero(is_name) > np.count_nonzero(is_number)
@@ -50,11 +51,12 @@ class IndexedLabels:
         is_good = kinds == self._kind
         if self._label_of_name is not None:
             labels[is_good] = self._label_of_name[labels[is_good]]
-        if is_good.all():
-            return labels
         for row in np.flatnonzero(~is_good & (kinds != LabelKind.MISSING)).tolist():
             errors.setdefault(row, f"its {self._column!r} {self._problem(kinds[row], labels[row])}")
-        return [label if good else None for label, good in zip(labels, is_good, strict=True)]
+        if not self._has_missing:
+            return labels
+        # One value in a row, like a field's default, so that every batch has the same form.
+        return [row if good else None for row, good in zip(labels[:, None], is_good, strict=True)]
 
     def _problem(self, kind: int, number: int) -> str:
         if kind == LabelKind.NAME:

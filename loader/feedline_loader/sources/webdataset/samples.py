@@ -14,7 +14,7 @@ from feedline_loader.sources.shards.tar import TAR, Member, TarListing, is_heade
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 
-WEBDATASET = dataclasses.replace(TAR, name="WebDataset")
+WEBDATASET = dataclasses.replace(TAR, name="WebDataset", is_scanned_whole=True)
 
 # Members that are not data: WebDataset's own `__name__` entries, and what macOS adds to archives.
 _METADATA = re.compile(rb"__[^/]*__(/|$)|(\./)?__MACOSX/")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline_loader.sources.base import Rows, SourceContext, short_digest
+from feedline_loader.sources.base import Rows, SourceContext, TableColumn, short_digest
 from feedline_loader.sources.files.names import display_name
 from feedline_loader.sources.shards.find import ShardList
 from feedline_loader.sources.shards.source import ShardSource
@@ -36,6 +36,9 @@ class WebDatasetSource(ShardSource):
         self._check_sizes(context.limits.max_record_bytes)
         self._columns = Columns(spec, index)
         self.layout = self._columns.describe()
+        # No digests: the index does not hold these values, and the content digest has their sizes.
+        dtypes = self._columns.dtypes()
+        self.table_columns = {name: TableColumn(dtype, "") for name, dtype in dtypes.items()}
         self.classes, self.num_classes = spec.classes, len(spec.classes or ()) or None
         self._labels = None
         if (label := self._columns.aliases.get("label")) and are_indexed(index, label.name):
@@ -90,7 +93,7 @@ class WebDatasetSource(ShardSource):
         """Each row's bytes and image size for each item of `wanted`, read in one call."""
         spans = [self.index.spans(ids, extensions) for extensions in wanted]
         rows, offsets, lengths = map(np.concatenate, zip(*spans, strict=True))
-        contents = self.files.read(self.index.shards_of(ids[rows]), offsets, lengths)
+        contents = self.files.read(self.index.shards_of(ids[rows]), offsets, lengths, rows)
         for span, reason in contents.errors.items():
             errors.setdefault(int(rows[span]), reason)
         members, end = {}, 0

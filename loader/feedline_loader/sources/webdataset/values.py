@@ -46,6 +46,10 @@ def is_binary(extension: str) -> bool:
     return last_part(extension) not in (*_TEXT, *_NUMBERS, *_JSON, "npy")
 
 
+def is_text(extension: str) -> bool:
+    return last_part(extension) in (*_TEXT, *_JSON)
+
+
 def member_value(extension: str, data: bytes | memoryview) -> Any:
     """The value of a member that is not binary. A whole JSON member is its text."""
     if last_part(extension) == "npy":
@@ -107,6 +111,12 @@ def kinds_of(value: Any) -> int:
     return kinds
 
 
+def json_dtype(kinds: int) -> str:
+    if kinds & (Kinds.TEXT | Kinds.OBJECT):
+        return "str"
+    return "float32" if kinds & Kinds.FLOAT else "bool" if kinds == Kinds.BOOL else "int64"
+
+
 def json_value(value: Any, kinds: int) -> Any:
     """A JSON value in its column's type. `kinds` says what the column holds in all samples.
 
@@ -114,16 +124,15 @@ def json_value(value: Any, kinds: int) -> Any:
     """
     if value is None:
         return None
-    if kinds & (Kinds.TEXT | Kinds.OBJECT):
+    if (dtype := json_dtype(kinds)) == "str":
         is_list = isinstance(value, list) and not kinds & Kinds.OBJECT
         return list(map(_as_text, value)) if is_list else _as_text(value)
-    dtype = np.float32 if kinds & Kinds.FLOAT else np.bool_ if kinds == Kinds.BOOL else np.int64
     try:
         with np.errstate(over="raise"):
-            return np.array(value, dtype)[()]
+            return np.array(value, dtype, ndmin=1)
     except (ArithmeticError, TypeError, ValueError):
         raise SampleError(
-            f"has the value {_as_text(value):.80}, which is not an array of {np.dtype(dtype)}. "
+            f"has the value {_as_text(value):.80}, which is not an array of {dtype}. "
             "Read the whole member as text"
         ) from None
 
@@ -146,4 +155,4 @@ def _parse_array(data: bytes | memoryview) -> Any:
         raise SampleError(f"is not a readable .npy file ({error})") from None
     if array.dtype.kind not in "biuf":
         raise SampleError(f"is an array of {array.dtype}, not of numbers")
-    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
