@@ -13,6 +13,7 @@ import numpy as np
 
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline_loader.batch.bad_samples import RecoveringRunner, Substitutes
+from feedline_loader.batch.data_warnings import DataWarnings
 from feedline_loader.batch.pixels import DecodeOp, load_images
 from feedline_loader.batch.reading import AdaptiveReader
 from feedline_loader.batch.schema import Schema, run_survey
@@ -99,9 +100,12 @@ class BatchBuilder:
             # Not for the survey or for substitutes, whose samples are from all over the source.
             self._batch_reader = AdaptiveReader(source.with_window(window), columns)
 
+        self.data_warnings = DataWarnings()
         survey = run_survey(self._build_survey, recipe, source, limits)
         self._schema = Schema(self._fields, survey)
         self.info = self._schema.dataset_info(source)
+        warnings = self.info.warnings + self.data_warnings.inspect(self._fields, survey)
+        self.info = msgspec.structs.replace(self.info, warnings=warnings)
         tables = source.table_columns
         if digests := [tables[name].digest for name in sorted({*self._source_columns} & {*tables})]:
             digest = short_digest(" ".join([source.content_digest, *digests]).encode())
@@ -265,10 +269,10 @@ class BatchBuilder:
     def _plan_jobs(
         self, batch: BatchContext, sizes: dict[str, Sizes], draws: Draws, compact: Container[str]
     ) -> list[ImageJob]:
-        jobs = []
+        jobs, max_pixels, report_loss = [], self._limits.max_pixels, self.data_warnings.add_loss
         for (column, decode_op), fields in self._decode_groups.items():
             job = load_images(
-                decode_op, column, batch.columns, self._limits.max_pixels, sizes.get(column)
+                decode_op, column, batch.columns, max_pixels, sizes.get(column), report_loss
             )
             for field in fields:
                 plan = batch.plans[field.name] = field.plan(job.sizes, draws)

@@ -3,10 +3,12 @@
 import base64
 import binascii
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.prepare import prepare
 from feedline_loader.ops.values import as_numbers
 from feedline_loader.planning.steps import Array, ImageJob, Sizes
@@ -24,8 +26,12 @@ def load_images(
     columns: dict[str, Column],
     max_pixels: int,
     known_sizes: Sizes | None = None,
+    report_loss: Callable[[str, str], None] = lambda name, loss: None,
 ) -> ImageJob:
-    """A job that holds the images of column `name`. The caller adds a view for each field."""
+    """A job that holds the images of column `name`. The caller adds a view for each field.
+
+    `report_loss` gets the column's name and the warning for each image that is mostly lost.
+    """
     blobs = list(columns[name])
     if not set(map(type, blobs)) <= {bytes, memoryview}:
         blobs = map_rows(lambda value: _image_bytes(value, name), blobs)
@@ -36,7 +42,10 @@ def load_images(
             exif=op.exif,
             max_pixels=max_pixels,
             known_sizes=known_sizes,
+            conversion=Conversion.of(op),
         )
+        for loss in encoded.losses.values():
+            report_loss(name, loss)
         if encoded.errors:
             raise BadRows(encoded.errors)
         return ImageJob(encoded.blobs, op, {}, encoded.sizes)

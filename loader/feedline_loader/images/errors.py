@@ -63,6 +63,11 @@ def undecodable_error(data: bytes, detail: str = "") -> SampleError:
     if name := detect_format(data):
         if "truncated" in detail.lower():
             return truncated_error(name)
+        if "MAX_TEXT" in detail or "text chunks" in detail:
+            return SampleError(
+                "its XMP or EXIF metadata is too large to read; remove it, or set "
+                "Decode(exif=False)"
+            )
         return SampleError(f"truncated or damaged {name}" + (f" ({detail})" if detail else ""))
     guess = _first_match(_OTHER_CONTENT, data[:_SNIFFED_BYTES]) or _RAW_PIXELS
     return SampleError(f"not an encoded image: its {len(data):,} bytes are {guess}")

@@ -1,15 +1,25 @@
 """Decoding with Pillow: segmentation masks, and images that DALI rejects or decodes differently."""
 
 import io
+import logging
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from feedline_loader.images.errors import check_pixel_limit, undecodable_error
+from feedline_loader.images.conversion import (
+    DEFAULT_CONVERSION,
+    Conversion,
+    StoredImage,
+    remove_transparency,
+    to_8_bits,
+)
+from feedline_loader.images.deep import read_deep, read_tiff
+from feedline_loader.images.errors import check_pixel_limit, detect_format, undecodable_error
+from feedline_loader.images.passthrough import PNG_SIGNATURE, strip_png
 from feedline_protocol.errors import SampleError
 
 # Pillow's other formats are left out: some have no signature, and EPS would run Ghostscript.
@@ -28,6 +38,14 @@ _TO_UPRIGHT = {
 _TO_STORED = {**_TO_UPRIGHT, 6: Image.Transpose.ROTATE_90, 8: Image.Transpose.ROTATE_270}
 
 
+class Converted(NamedTuple):
+    data: bytes
+    size: tuple[int, int]
+    """Height and width."""
+    loss: str | None = None
+    """What happened and how to prevent it, if most of the image was lost in the conversion."""
+
+
 def configure_pillow(max_pixels: int) -> None:
     """Apply Feedline's pixel limit to Pillow, process-wide. Call once, when a command starts.
 
@@ -39,6 +57,10 @@ def configure_pillow(max_pixels: int) -> None:
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
     # Silence Pillow's warnings about malformed metadata: they repeat every epoch and name no file.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+    for library in ("PIL", "tifffile", "imagecodecs"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    # An editor's history can make a PNG's XMP far larger than the default of 1 MiB.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def open_image(data: bytes | memoryview, max_pixels: int) -> ImageFile.ImageFile:
@@ -54,19 +76,24 @@ def open_image(data: bytes | memoryview, max_pixels: int) -> ImageFile.ImageFile
 
 
 def convert_to_pnm(
-    data: bytes, *, channels: int, exif: bool, max_pixels: int
-) -> tuple[bytes, tuple[int, int]]:
-    """Decode the first frame. Return it as an uncompressed PNM file, with its height and width."""
+    data: bytes,
+    *,
+    channels: int,
+    exif: bool,
+    max_pixels: int,
+    conversion: Conversion = DEFAULT_CONVERSION,
+) -> Converted:
+    """Decode the first frame, and return it as an uncompressed PNM file."""
     try:
-        image = _decode(data, channels, exif, max_pixels)
+        image, loss = _decode(data, channels, exif, max_pixels, conversion)
     except (SampleError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise undecodable_error(data) from None
-    except Exception as error:  # Pillow raises many exception types for damaged files.
+    except Exception as error:  # The decoders raise many exception types for damaged files.
         raise undecodable_error(data, ascii(str(error))[1:-1]) from error
     header = b"P%d %d %d 255\n" % (5 if channels == 1 else 6, *image.size)
-    return header + image.tobytes(), (image.height, image.width)
+    return Converted(header + image.tobytes(), (image.height, image.width), loss)
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -78,7 +105,34 @@ def orientation_of(image: Image.Image) -> int:
         return 1
 
 
-def _decode(data: bytes, channels: int, exif: bool, max_pixels: int) -> Image.Image:
+def _decode(
+    data: bytes, channels: int, exif: bool, max_pixels: int, conversion: Conversion
+) -> tuple[Image.Image, str | None]:
+    stored = None
+    if detect_format(data) == "TIFF":
+        stored = read_tiff(data, max_pixels, wants_bands=conversion.bands is not None)
+    if stored is None:
+        image, stored, transpose = _load(data, exif, max_pixels)
+        if stored is None and conversion.bands is not None:
+            plain = image.convert("RGBA" if image.has_transparency_data else "RGB")
+            stored = StoredImage(np.asarray(plain), (0, 255), None)
+    else:
+        transpose = _TO_UPRIGHT.get(stored.orientation) if exif else None
+    lost_range = None
+    if stored is not None:
+        image, lost_range = to_8_bits(stored, conversion)
+    image, lost_drawing = remove_transparency(image, conversion.background)
+    image.info.pop("transparency", None)
+    mode = "L" if channels == 1 else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
+    return (image if transpose is None else image.transpose(transpose)), lost_range or lost_drawing
+
+
+def _load(
+    data: bytes, exif: bool, max_pixels: int
+) -> tuple[Image.Image, StoredImage | None, Image.Transpose | None]:
+    """The image, its values if it is deep, and the transposition that is left to apply."""
     file = open_image(data, max_pixels)
     # Pass the whole file at once: libjpeg cannot pause for more input in arithmetic-coded data.
     file.decodermaxblock = len(data)
@@ -86,33 +140,16 @@ def _decode(data: bytes, channels: int, exif: bool, max_pixels: int) -> Image.Im
         # Pillow always applies a TIFF's orientation while loading, so exif=False must undo it.
         transpose = None if exif else _TO_STORED.get(orientation_of(file))
         file.load()
-    else:
+        return file, None, transpose
+    if (stored := read_deep(file, data)) is None:
         file.load()
-        transpose = _TO_UPRIGHT.get(orientation_of(file)) if exif else None
-
-    image = _scale_to_8_bits(file)
-    image.info.pop("transparency", None)
-    mode = "L" if channels == 1 else "RGB"
-    if image.mode != mode:
-        image = image.convert(mode)
-    return image if transpose is None else image.transpose(transpose)
-
-
-def _scale_to_8_bits(file: ImageFile.ImageFile) -> Image.Image:
-    """Scale a grey image with more than 8 bits per pixel to 8 bits, since Pillow would clip it.
-
-    Pillow scales colour images itself.
-    """
-    if not (file.mode.startswith("I;16") or (file.mode, file.format) == ("I", "PPM")):
-        return file
-    bits = 16
-    if isinstance(file, TiffImagePlugin.TiffImageFile):
-        bits = file.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0]
-    return Image.fromarray((np.asarray(file) >> (bits - 8)).astype(np.uint8))
+    return file, stored, _TO_UPRIGHT.get(orientation_of(file)) if exif else None
 
 
 def decode_mask(data: bytes | memoryview, max_pixels: int) -> NDArray[Any]:
     """Return the stored class numbers, not their palette colours, with shape [height, width]."""
+    if data[: len(PNG_SIGNATURE)] == PNG_SIGNATURE:
+        data, _ = strip_png(bytes(data), grey=False, exif=False)
     try:
         image = open_image(data, max_pixels)
         values = np.asarray(image)

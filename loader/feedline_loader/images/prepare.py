@@ -11,14 +11,21 @@ second exception is described in `jpeg.pixels_depend_on_window`.
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_loader.images import jpeg, pillow
+from feedline_loader.images.conversion import DEFAULT_CONVERSION, Conversion
 from feedline_loader.images.errors import check_pixel_limit
-from feedline_loader.images.passthrough import PNG_SIGNATURE, strip_png, webp_size
+from feedline_loader.images.passthrough import (
+    PNG_SIGNATURE,
+    may_be_transparent,
+    strip_png,
+    webp_size,
+)
 from feedline_protocol.errors import SampleError
 
 try:
@@ -37,6 +44,8 @@ class EncodedImages:
     """[n, 2]: height and width as decoded; zeros for a bad sample."""
     errors: dict[int, str]
     """The error message of each bad sample, by row."""
+    losses: dict[int, str] = field(default_factory=dict)
+    """By row: the warning for each image that was mostly lost in its conversion to 8-bit RGB."""
 
 
 def prepare(
@@ -46,12 +55,18 @@ def prepare(
     exif: bool,
     max_pixels: int,
     known_sizes: NDArray[np.int64] | None = None,
+    conversion: Conversion = DEFAULT_CONVERSION,
 ) -> EncodedImages:
     """Read each image's size, find the bad samples, and rewrite files that DALI would misread.
 
     A row with a nonzero size in `known_sizes` is a file that needs no rewriting.
     """
-    if known_sizes is not None:
+    forced: set[int] = set()  # The rows that need an option that DALI's decoder lacks.
+    if conversion.bands is not None:
+        forced = set(range(len(blobs)))
+    elif conversion.background is not None:
+        forced = {row for row, blob in enumerate(blobs) if may_be_transparent(blob)}
+    if known_sizes is not None and not forced:
         pixels = known_sizes[:, 0] * known_sizes[:, 1]
         if pixels.min() > 0 and int(pixels.max()) <= max_pixels:
             return EncodedImages(list(blobs), known_sizes, {})
@@ -59,14 +74,29 @@ def prepare(
     if HAS_EXTENSION:  # Prepares common files in C. Rows whose size is still 0 are prepared below.
         grey = channels == 1
         images.blobs = prepare_passthrough(tuple(blobs), images.sizes, grey, exif, max_pixels)
+    images.sizes[list(forced)] = 0
     for row in np.flatnonzero(images.sizes[:, 0] == 0).tolist():
         try:
-            images.blobs[row], images.sizes[row] = _prepare_one(
-                bytes(blobs[row]), channels, exif, max_pixels
+            images.blobs[row], images.sizes[row], loss = _prepare_one(
+                bytes(blobs[row]), channels, exif, max_pixels, conversion, row in forced
             )
+            if loss:
+                images.losses[row] = loss
         except SampleError as error:
             images.blobs[row], images.errors[row] = b"", str(error)
     return images
+
+
+def find_lost_drawing(blob: bytes | memoryview, conversion: Conversion) -> str | None:
+    """The warning for a file whose picture is in its transparency, which DALI drops unseen.
+
+    Decodes the whole file if it has transparency. The file must have passed `prepare`.
+    """
+    if conversion.background is not None or not may_be_transparent(blob):
+        return None
+    with suppress(SampleError):
+        return _prepare_one(bytes(blob), 3, False, sys.maxsize, conversion, forced=True).loss
+    return None
 
 
 def transcode(blob: bytes | memoryview, *, channels: int, exif: bool) -> bytes:
@@ -77,19 +107,21 @@ def transcode(blob: bytes | memoryview, *, channels: int, exif: bool) -> bytes:
     data = bytes(blob)
     if data.startswith(jpeg.SIGNATURE):
         data, _ = jpeg.repair(data, exif=exif, max_pixels=sys.maxsize)
-    return pillow.convert_to_pnm(data, channels=channels, exif=exif, max_pixels=sys.maxsize)[0]
+    return pillow.convert_to_pnm(data, channels=channels, exif=exif, max_pixels=sys.maxsize).data
 
 
 def _prepare_one(
-    data: bytes, channels: int, exif: bool, max_pixels: int
-) -> tuple[bytes, tuple[int, int]]:
+    data: bytes, channels: int, exif: bool, max_pixels: int, conversion: Conversion, forced: bool
+) -> pillow.Converted:
     if data.startswith(jpeg.SIGNATURE):
         data, size = jpeg.repair(data, exif=exif, max_pixels=max_pixels)
     elif data.startswith(PNG_SIGNATURE):
-        data, size = strip_png(data, grey=channels == 1, exif=exif)
+        data, size = strip_png(data, grey=channels == 1, exif=exif, transparency=forced)
     else:
         size = webp_size(data)
-    if size is None:
-        return pillow.convert_to_pnm(data, channels=channels, exif=exif, max_pixels=max_pixels)
+    if size is None or forced:
+        return pillow.convert_to_pnm(
+            data, channels=channels, exif=exif, max_pixels=max_pixels, conversion=conversion
+        )
     check_pixel_limit(size[0] * size[1], max_pixels)
-    return data, size
+    return pillow.Converted(data, size)

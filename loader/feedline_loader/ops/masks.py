@@ -31,7 +31,7 @@ def mask(op: ops.Mask, column: Column, context: OpContext) -> Column:
     table = _relabel_table(op)
 
     def fill(row: int, value: Any) -> None:
-        stored = _read_mask(op, value, plan.stored_size[row], limits.max_pixels)
+        stored = read_mask(op, value, plan.stored_size[row], limits.max_pixels)
         classes = _class_ids(stored, table, op, context.field)
         steps = [(matrices[row], sizes[row]) for matrices, sizes in inverses]
         masks[row][...] = _transform_mask(classes, steps, op.ignore)
@@ -41,7 +41,7 @@ def mask(op: ops.Mask, column: Column, context: OpContext) -> Column:
     return masks
 
 
-def _read_mask(op: ops.Mask, value: Any, size: Array, max_pixels: int) -> Array:
+def read_mask(op: ops.Mask, value: Any, size: Array, max_pixels: int) -> Array:
     height, width = size.tolist()
     if isinstance(value, bytes | memoryview):
         value = np.frombuffer(value, np.uint8) if op.raw else decode_mask(value, max_pixels)

@@ -1,14 +1,17 @@
 """Ops that load a column as an image, and that convert an image to a model's input tensor."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 import numpy as np
 
 from feedline_protocol.ops.base import BaseOp, Form, Side
-from feedline_protocol.spec import Name, PositiveFloat
+from feedline_protocol.ops.geometry import Fill
+from feedline_protocol.spec import Name, NonNegative, PositiveFloat
 
 PerChannel = float | tuple[float, ...]
 ImageLayout = Literal["CHW", "HWC"]
+_THREE_ITEMS = msgspec.Meta(min_length=3, max_length=3)
 
 
 class Decode(BaseOp, frozen=True, tag="decode"):
@@ -16,6 +19,11 @@ class Decode(BaseOp, frozen=True, tag="decode"):
 
     `exif` applies the EXIF orientation. With `reduced`, the tuned CPU engine decodes large JPEGs at
     a fraction of their size, which changes the pixels slightly.
+
+    value_range: The stored values that become 0 and 255, for images of more than 8 bits.
+    background: The grey level or (red, green, blue) to draw transparent images on. By default
+    transparency is dropped.
+    bands: The band to read as grey, or the three to read as red, green and blue, counted from 0.
     """
 
     takes = (Form.STORED,)
@@ -23,6 +31,15 @@ class Decode(BaseOp, frozen=True, tag="decode"):
     channels: Literal[1, 3] = 3
     exif: bool = True
     reduced: bool = False
+    value_range: tuple[float, float] | None = None
+    background: Fill | Annotated[tuple[Fill, ...], _THREE_ITEMS] | None = None
+    bands: tuple[NonNegative, ...] | None = None
+
+    def check(self) -> None:
+        if self.value_range is not None and self.value_range[0] >= self.value_range[1]:
+            self.refuse("value_range", "must be (low, high) with low < high")
+        if self.bands is not None and len(self.bands) not in (1, 3):
+            self.refuse("bands", "must name 1 band or 3")
 
 
 class RawPixels(BaseOp, frozen=True, tag="raw_pixels"):

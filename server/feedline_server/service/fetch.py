@@ -74,8 +74,9 @@ class RequestRunner:
             except OSError:
                 self.sessions.close(session, "it stopped accepting shared memory")
                 return
-            if retired or allocator.shortage or self.engine.late_warning:
-                warnings = _warn_once(session, allocator.shortage, self.engine.late_warning)
+            late = [self.engine.late_warning, *request.recipe.builder.data_warnings.since_survey()]
+            if retired or allocator.shortage or any(late):
+                warnings = _warn_once(session, allocator.shortage, late)
                 reply = msgspec.structs.replace(reply, retired=retired, warnings=warnings)
         self.sessions.reply(session, reply, allocator.frames)
 
@@ -167,7 +168,7 @@ class _BatchWork:
         self.runner.loop.call_soon(partial(self.runner.send, self.request, reply, allocator))
 
 
-def _warn_once(session: Session, shortage: str | None, from_engine: str | None) -> tuple[str, ...]:
+def _warn_once(session: Session, shortage: str | None, late: list[str | None]) -> tuple[str, ...]:
     warnings = []
     if shortage and not session.warned_of_shortage:
         session.warned_of_shortage = True
@@ -175,9 +176,10 @@ def _warn_once(session: Session, shortage: str | None, from_engine: str | None) 
             f"Shared memory is short ({shortage}), so some batches are sent as ZeroMQ frames, "
             "which is slower. Keep fewer batches, or give the server more memory."
         )
-    if from_engine and not session.warned_of_engine:
-        session.warned_of_engine = True
-        warnings.append(from_engine)
+    for warning in late:
+        if warning and warning not in session.warnings_sent:
+            session.warnings_sent += (warning,)
+            warnings.append(warning)
     for warning in warnings:
         log.warning(warning, extra={"is_in_reply": True})
     return tuple(warnings)

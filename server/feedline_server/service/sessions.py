@@ -68,7 +68,7 @@ class Session:
     """A lower bound on the server memory that this client's batches need."""
     slots: SlotPool | None = None
     warned_of_shortage: bool = False
-    warned_of_engine: bool = False
+    warnings_sent: tuple[str, ...] = ()
     counter: SampleCounter = field(default_factory=SampleCounter)
 
 

@@ -85,6 +85,8 @@ class Report(msgspec.Struct):
     duplicates: list[Duplicates] = []
     warnings: list[str] = []
     layout: str = ""
+    degraded: list[SampleProblem] = []
+    """Images that are mostly lost in the conversion to 8-bit RGB."""
 
 
 def print_report(report: Report, limit: int) -> None:
@@ -107,7 +109,11 @@ def print_report(report: Report, limit: int) -> None:
         for group in report.duplicates
     ]
     print_list("Exact duplicates", ["copies", "labels", "names"], duplicate_rows)
-    for title, problems in (("Flawed, but decoded", report.flawed), ("Bad samples", report.bad)):
+    for title, problems in (
+        ("Mostly lost in decoding", report.degraded),
+        ("Flawed, but decoded", report.flawed),
+        ("Bad samples", report.bad),
+    ):
         print_list(title, ["id", "name", "reason"], list(map(msgspec.structs.astuple, problems)))
     print_list("Damaged shards", [""], [[message] for message in report.damaged_shards])
     print_line()

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.inspection import ImageInfo, inspect_image
+from feedline_loader.images.masks import MaskValues
 from feedline_loader.images.pillow import decode_mask
 from feedline_loader.limits import DataLimits
 from feedline_loader.row_errors import BadRows
@@ -20,6 +22,7 @@ from feedline_protocol.recipe import Recipe
 from feedline_server.cli.check.labels import LabelCounter
 from feedline_server.cli.check.report import Duplicates, Report, RotatedImage, Sizes
 from feedline_server.cli.common.dataset import Dataset, SampleProblem
+from feedline_server.cli.common.terminal import pluralize
 
 _MAX_PIXELS = DataLimits().max_pixels
 _DIGEST_BYTES = 16
@@ -38,15 +41,16 @@ class _SampleChecker:
     def __init__(self, source: Source, recipe: Recipe | None) -> None:
         self._source = source
         self.image_ops: dict[str, Decode | RawPixels] = {}
-        self._mask_columns = []
+        self.masks: dict[str, MaskValues] = {}
         label_column = "label"
         if recipe is None and source.require("image", optional=True):
             self.image_ops["image"] = Decode()
         if recipe is None and source.require("mask", optional=True):
-            self._mask_columns.append("mask")
+            self.masks["mask"] = MaskValues(Mask())
         for field in recipe.fields if recipe else ():
-            if any(isinstance(op, Mask) and not op.raw for op in field.ops):
-                self._mask_columns.append(field.column or field.name)
+            for op in field.ops:
+                if isinstance(op, Mask) and not op.raw:
+                    self.masks[field.column or field.name] = MaskValues(op)
             column = field.source_column()
             if column is None or not source.require(column, optional=field.optional):
                 continue
@@ -56,7 +60,7 @@ class _SampleChecker:
                 label_column = column
         self.label_column = label_column if source.require(label_column, optional=True) else None
         shape_columns = [column for op in self.image_ops.values() for column in op.extra_columns()]
-        wanted = [*self.image_ops, *shape_columns, *self._mask_columns, self.label_column]
+        wanted = [*self.image_ops, *shape_columns, *self.masks, self.label_column]
         # Ask for at least one column, even an absent one, so that every record is parsed.
         self._columns = list(dict.fromkeys(filter(None, wanted))) or ["image"]
 
@@ -84,7 +88,7 @@ class _SampleChecker:
         for column, op in self.image_ops.items():
             value = values[column]
             if isinstance(op, Decode) and isinstance(value, bytes | memoryview):
-                images.append(inspect_image(bytes(value), _MAX_PIXELS))
+                images.append(inspect_image(bytes(value), _MAX_PIXELS, Conversion.of(op)))
             else:
                 # Imported here because it loads DALI, which only raw pixels need.
                 from feedline_loader.batch.pixels import load_images
@@ -93,9 +97,11 @@ class _SampleChecker:
                 size = load_images(op, column, row, _MAX_PIXELS).sizes[0]
                 images.append(ImageInfo("raw pixels", *size.tolist()))
             digest = digest or hashlib.sha256(value).digest()[:_DIGEST_BYTES]
-        for mask in (values[column] for column in self._mask_columns):
-            if isinstance(mask, bytes | memoryview):
-                size = decode_mask(mask, _MAX_PIXELS).shape
+        for column, mask_values in self.masks.items():
+            if isinstance(values[column], bytes | memoryview):
+                mask = decode_mask(values[column], _MAX_PIXELS)
+                mask_values.add(mask)
+                size = mask.shape
                 # Accept both orientations: a mask may be drawn before or after EXIF rotation.
                 if images and sorted(size) != sorted((images[0].height, images[0].width)):
                     raise SampleError(f"its mask is {size[1]}x{size[0]}, not the image's size")
@@ -125,6 +131,12 @@ def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
                 report.rotated.append(RotatedImage(id, data.name(id), image.orientation))
             if image.warning:
                 report.flawed.append(SampleProblem(id, data.name(id), image.warning))
+            if image.loss:
+                report.degraded.append(SampleProblem(id, data.name(id), image.loss))
+    if report.degraded:
+        first, count = report.degraded[0], pluralize(len(report.degraded), "image")
+        report.warnings.append(f"Decoding loses most of {count}. {first.name!r}: {first.reason}")
+    report.warnings += [text for values in checker.masks.values() for text in values.warnings()]
     report.formats = dict(formats.most_common())
     report.sizes = Sizes.of(sizes) if sizes else None
     report.duplicates = [
