@@ -82,7 +82,7 @@ def translate(transform: Callable[[Any], Any] | None) -> Translation:
     names = list(_names(in_python))
     names[-count] += f" ({head.reason})"
     function = _compose(called, to_pillow=tail is not None and head.image.is_tensor)
-    call = ops.Call(function, input="pil")
+    call = ops.Call(function, input="pillow")
     return Translation((*first_ops, call, *last_ops), _names(native), tuple(names))
 
 
