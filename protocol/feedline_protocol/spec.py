@@ -30,12 +30,14 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     _converters: ClassVar[dict[str, Callable[[Any], Any]]] = {}
     """Maps a parameter's name to a function that converts its value before the type check."""
+    _raw_converters: ClassVar[dict[str, Callable[[Any], Any]]] = {}
+    """Like `_converters`, but the function gets the argument as it was passed, whatever it is."""
     _rules: ClassVar[dict[str, str]] = {}
     """Maps a parameter's name to the text that replaces msgspec's message about a wrong value."""
 
     def __post_init__(self) -> None:
         for name, annotation in _annotations(type(self)):
-            value = _to_builtin(getattr(self, name))
+            value = self._raw_converters.get(name, _to_builtin)(getattr(self, name))
             if converter := self._converters.get(name):
                 value = converter(value)
             try:

@@ -6,9 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from feedline_loader.cores import available_cores
+from feedline_loader.engines.base import Engine
 from feedline_loader.engines.select import choose_engine
 from feedline_loader.images.pillow import configure_pillow
 from feedline_loader.limits import DataLimits
@@ -17,6 +19,7 @@ from feedline_loader.storage.entry_point_store import EntryPointStore
 from feedline_loader.storage.object_store.client import ObjectStoreClient, driver_for
 from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.roots import Roots
+from feedline_loader.user_code.pool import WorkerOptions, Workers
 from feedline_protocol.errors import ServerError
 from feedline_protocol.keyed import key_of
 from feedline_protocol.recipe import Recipe
@@ -47,10 +50,12 @@ def serve(
     should_stop: Callable[[], bool] = lambda: False,
     named_recipes: Mapping[str, Recipe] | None = None,
     link: SupervisorLink | None = None,
+    private_folder: str | None = None,
 ) -> int:
     """Serve until SIGINT, SIGTERM, `should_stop` or a lost GPU, drain, and return the exit status.
 
     Call it on the main thread. `link` is given if this is one GPU's process under a supervisor.
+    With `private_folder`, the server runs any code that its clients ask for.
     """
     signals = catch_stop_signals()
     raise_open_file_limit()
@@ -91,7 +96,8 @@ def serve(
         elif options.shared_memory:
             names = [link.assignment.socket_name] if link else endpoint.addresses
             listener = stack.enter_context(closing(_open_slot_listener(options, names)))
-        catalog = Catalog(context, engine, options.max_recipes)
+        workers = stack.enter_context(closing(_code_workers(options, engine, private_folder)))
+        catalog = Catalog(replace(context, workers=workers), engine, options.max_recipes)
         service = Service(
             options, engine, catalog, endpoint, listener, loop, named_recipes or {}, warnings, link
         )
@@ -146,6 +152,16 @@ def source_context(options: ServerOptions) -> SourceContext:
             options.window_memory,
         ),
     )
+
+
+def _code_workers(options: ServerOptions, engine: Engine, private_folder: str | None) -> Workers:
+    count = options.code_workers or engine.threads
+    folder = Path(private_folder) if private_folder else None
+    settings = WorkerOptions(
+        count, options.code_timeout, options.code_memory, options.allow_code, folder
+    )
+    # More workers than threads are for code that waits, so they do not take the engine's turns.
+    return Workers(settings, engine.thread_pool if count <= engine.threads else None)
 
 
 def _open_slot_listener(options: ServerOptions, names: list[str]) -> SlotListener:

@@ -11,6 +11,8 @@ from msgspec import Meta
 
 from feedline_protocol.errors import ServerError
 
+LIST_OPTIONS = ("root", "bind", "allow_code")
+
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -54,6 +56,9 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         str, "A folder from `feedline keygen`. Encrypts traffic and requires a client key."
     ] = ""
     insecure: Annotated[bool, "Allow listening on non-loopback addresses without keys."] = False
+    allow_code: Annotated[
+        tuple[str, ...], "A module whose functions clients may run on this server; repeatable."
+    ] = ()
     socket_mode: Annotated[
         str, "Octal permissions of socket files and shared memory.", Meta(pattern="^0?[0-7]{3}$")
     ] = "600"
@@ -68,6 +73,15 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = 0
     engine: Annotated[Literal["auto", "tuned", "dali"], "The engine to use on the CPU."] = "auto"
     threads: Annotated[int, "Engine threads; 0 means one per usable core.", Meta(ge=0)] = 0
+    code_workers: Annotated[
+        int, "Worker processes for each user function; 0 means one per engine thread.", Meta(ge=0)
+    ] = 0
+    code_timeout: Annotated[
+        float, "Seconds that user code may take for one sample.", Meta(gt=0, le=86400)
+    ] = 120.0
+    code_memory: Annotated[
+        ByteSize, "Memory that a worker process may gain before it is replaced."
+    ] = ByteSize.parse("2GB")
     hw_decoder_load: Annotated[
         float, "The fraction of JPEGs sent to the GPU's hardware decoder.", Meta(ge=0, le=1)
     ] = 0.65
@@ -114,6 +128,11 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not self.bind:
             raise ValueError("bind needs at least one address")
+        for module in self.allow_code:
+            if not all(part.isidentifier() and part != "__main__" for part in module.split(".")):
+                raise ValueError(
+                    f"allow_code takes a module's name, such as my_project.data, not {module!r}"
+                )
         if self.metrics:
             host_and_port(self.metrics)
 
@@ -124,7 +143,7 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "ServerOptions":
         normalized = {
-            name: [value] if name in ("root", "bind") and isinstance(value, str) else value
+            name: [value] if name in LIST_OPTIONS and isinstance(value, str) else value
             for name, value in values.items()
         }
         if type(port := normalized.get("metrics")) is int:

@@ -49,14 +49,14 @@ def main(settings_json: str) -> NoReturn:
             "drain_timeout": 0,
             "threads": max(1, available_cores() // settings["ranks_sharing_cores"]),
         }
-        given, warnings_path = settings["options"], settings["warnings"]
+        given, folder = settings["options"], settings["folder"]
         device = _choose_device(given.get("device"), settings["gpu"], settings["local_rank"])
         values = {**defaults, **given, "device": device, "bind": settings["address"]}
         options = ServerOptions.from_mapping(values)
-        start_logging(options.log_format, warnings_path)
+        start_logging(options.log_format, folder)
         _warn_of_ignored_settings(given)
         status = run_server(
-            options, lambda _: report_startup(gpu=gpu_of(options)), is_orphaned, {}, warnings_path
+            options, lambda _: report_startup(gpu=gpu_of(options)), is_orphaned, {}, folder
         )
     except FeedlineError as error:
         report_startup(error=[type(error).__name__, str(error)])

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, get_origin
 
 import msgspec
 
+from feedline_protocol.code import Pickled
 from feedline_protocol.spec import Spec
 
 _MAX_CHOICES = 14
@@ -69,6 +70,8 @@ def _to_builtins(value: Any, defaults: list[_Default]) -> Any:
     """
     if isinstance(value, list) or (isinstance(value, tuple) and value and _is_spec(value[0])):
         return [_to_builtins(item, defaults) for item in value]
+    if isinstance(value, Pickled):
+        return value.name
     if not _is_spec(value):
         return value
     config = value.__struct_config__

@@ -9,12 +9,19 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from feedline._distributed.ranks import Ranks
 from feedline._transport.server_output import relay_output
+from feedline_protocol.code import OWNER_FILE, Owner, pickled_objects
 from feedline_protocol.errors import ServerError, error_named
+from feedline_protocol.recipe import Recipe
 
 _MAX_SOCKET_PATH_BYTES = 107
 _MAX_CONSECUTIVE_RESTARTS = 5
@@ -43,6 +50,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_after_fork)
 
 
+def _describe_owner() -> Owner:
+    try:
+        working_folder = os.getcwdb()
+    except FileNotFoundError:
+        working_folder = b"/"
+    path = [os.path.join(working_folder, os.fsencode(entry)) for entry in sys.path]
+    modules = [name for name in list(sys.modules) if name.isidentifier()]
+    return Owner(path, working_folder, dict(os.environb), modules)
+
+
 class PrivateServer:
     """A server subprocess that this process's loaders share. The last `release` stops it."""
 
@@ -69,12 +86,12 @@ class PrivateServer:
         self._gpu = gpu
         self._users = 0
         self._restarts = 0
+        self._pickle_users: Counter[str] = Counter()
         is_short = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_PATH_BYTES - 30
-        # Only this user can enter the folder, so nobody else can reach the socket.
+        # Only this user can enter the folder, so nobody else can reach the socket or add a pickle.
         self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if is_short else "/tmp")
         self.address = f"ipc://{self._folder}/server"
-        self._warnings_path = os.path.join(self._folder, "warnings")
-        self._warnings_file = open(self._warnings_path, "a+b", buffering=0)  # noqa: SIM115
+        self._warnings_file = open(Path(self._folder, "warnings"), "a+b", buffering=0)  # noqa: SIM115
         self._warnings_lock = threading.RLock()
         self._partial_line = b""
         self._seen_lines: set[bytes] = set()
@@ -125,8 +142,33 @@ class PrivateServer:
     def reset_restart_count(self) -> None:
         self._restarts = 0
 
-    def release(self) -> None:
+    def hand_over_code(self, recipe: Recipe) -> list[str]:
+        """Write what the server needs to run the recipe's code. Pass the result to `release`.
+
+        Releases the server if that fails.
+        """
+        pickles = {each.file_name: each.data for each in pickled_objects(recipe) if each.data}
+        try:
+            with _lock:
+                self._pickle_users.update(pickles.keys())
+                self._write(OWNER_FILE, msgspec.msgpack.encode(_describe_owner()))
+                for name, data in pickles.items():
+                    if self._pickle_users[name] == 1:
+                        self._write(name, data)
+        except OSError as error:
+            self.release(pickles)
+            raise ServerError(
+                f"Cannot write to the private server's folder, {self._folder}: {error.strerror}. "
+                "Set TMPDIR to a folder with more space."
+            ) from None
+        return list(pickles)
+
+    def release(self, code_files: Iterable[str] = ()) -> None:
         with _lock:
+            for name in code_files:
+                self._pickle_users[name] -= 1
+                if not self._pickle_users[name]:
+                    Path(self._folder, name).unlink(missing_ok=True)
             self._users -= 1
             if self._users:
                 return
@@ -140,6 +182,12 @@ class PrivateServer:
         with self._warnings_lock:
             self._warnings_file.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write(self, name: str, data: bytes) -> None:
+        """The server never sees a part of the file."""
+        partial = Path(self._folder, "partial")
+        partial.write_bytes(data)
+        partial.replace(partial.with_name(name))
 
     def _suits(self, options: dict[str, Any], gpu: str | None) -> bool:
         """Empty `options` match any options, and no `gpu` matches any GPU."""
@@ -156,7 +204,6 @@ class PrivateServer:
         settings = {
             "address": self.address,
             "folder": self._folder,
-            "warnings": self._warnings_path,
             "parent": os.getpid(),
             "options": self._options,
             "gpu": self._gpu,

@@ -183,13 +183,14 @@ class BatchBuilder:
         # Clear `pending` first, so that a retry after an exception reads the whole batch.
         stored, pending.stored = pending.stored, None
         reader, ids, seconds = self._reader, pending.substitutes.ids, pending.seconds
+        draws = self._draws(pending)
         if stored:
-            stored = reader.reread(stored, ids, seconds)
+            stored = reader.reread(stored, ids, draws, seconds)
         else:
-            stored = self._batch_reader.read(ids, seconds)
+            stored = self._batch_reader.read(ids, draws, seconds)
         while stored.errors:
             pending.substitutes.replace(stored.errors)
-            stored = reader.reread(stored, ids, seconds)
+            stored = reader.reread(stored, ids, draws, seconds)
         pending.stored = stored
 
     def compute(
@@ -203,7 +204,7 @@ class BatchBuilder:
         stored, pending.stored = pending.stored, None
         assert stored is not None
         ids, seconds = pending.substitutes.ids, pending.seconds
-        draws = Draws(self._recipe.seed, pending.rows[:, 0], pending.rows[:, 1])
+        draws = self._draws(pending)
         try:
             batch = self._run_fields(stored, len(ids), draws, allocate, seconds, compact)
         except BadRows as failure:
@@ -229,9 +230,12 @@ class BatchBuilder:
                 )
         return replace(batch, columns=columns, compact=compact)
 
+    def _draws(self, pending: PendingBatch) -> Draws:
+        return Draws(self._recipe.seed, pending.rows[:, 0], pending.rows[:, 1])
+
     def _build_survey(self, ids: Ids, draws: Draws, allocate: Allocate) -> BatchContext:
         seconds = defaultdict[str, float](float)
-        if (stored := self._reader.read(ids, seconds)).errors:
+        if (stored := self._reader.read(ids, draws, seconds)).errors:
             raise BadRows(stored.errors)
         return self._run_fields(stored, len(ids), draws, allocate, seconds)
 

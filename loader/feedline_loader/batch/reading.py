@@ -1,15 +1,17 @@
 """Reading a batch's samples: on one thread while storage is fast, on many when it is slow."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from feedline_loader.planning.draws import Draws
 from feedline_loader.sources.base import Rows, Source
 from feedline_loader.storage_time import StorageTimer
 from feedline_loader.threads import StoragePool
 from feedline_protocol.columns import Column
-from feedline_protocol.keyed import Ids
+from feedline_protocol.keyed import Ids, Words
 
 _MAX_PARALLEL_READS = 64
 # Reads that wait for less than this stay on one thread, to avoid contention.
@@ -29,17 +31,22 @@ class AdaptiveReader:
         self._columns = columns
         self._seconds_per_sample = 0.0
 
-    def read(self, ids: Ids, seconds: dict[str, float]) -> Rows:
+    def read(self, ids: Ids, draws: Draws, seconds: dict[str, float]) -> Rows:
         """Adds the time that it takes to the stages "storage" and "read" in `seconds`."""
+        if self._source.runs_code:
+            return self._run_code(ids, _seeds(draws), seconds)
         rows, per_sample = self._read(ids, seconds)
         self._seconds_per_sample += (per_sample - self._seconds_per_sample) / 2
         return rows
 
-    def reread(self, stored: Rows, ids: Ids, seconds: dict[str, float]) -> Rows:
+    def reread(self, stored: Rows, ids: Ids, draws: Draws, seconds: dict[str, float]) -> Rows:
         """`stored`, with each row that has an error replaced by the sample that `ids` now names."""
         rows = sorted(stored.errors)
-        # The time is not averaged in: for so few samples, it is mostly the fixed cost of a read.
-        new, _ = self._read(ids[rows], seconds)
+        if self._source.runs_code:
+            new = self._run_code(ids[rows], _seeds(draws)[rows], seconds)
+        else:
+            # The time is not averaged in: for so few samples, it is mostly a read's fixed cost.
+            new, _ = self._read(ids[rows], seconds)
         order = np.arange(len(ids))
         order[rows] = len(ids) + np.arange(len(rows))
         columns: dict[str, Column] = {}
@@ -49,6 +56,13 @@ class AdaptiveReader:
                 both[order] if isinstance(both, np.ndarray) else [both[i] for i in order]
             )
         return Rows(columns, {rows[row]: reason for row, reason in new.errors.items()})
+
+    def _run_code(self, ids: Ids, seeds: Words, seconds: dict[str, float]) -> Rows:
+        """The source spreads the batch over its worker processes, so threads would not help."""
+        started_at = time.perf_counter()
+        rows = self._source.read_seeded(ids, self._columns, seeds)
+        seconds["code"] += time.perf_counter() - started_at
+        return rows
 
     def _read(self, ids: Ids, seconds: dict[str, float]) -> tuple[Rows, float]:
         timer = StorageTimer()
@@ -81,6 +95,10 @@ class AdaptiveReader:
         with timer or StorageTimer() as timer:
             rows = self._source.read(ids, self._columns)
         return rows, timer.asleep / len(ids)
+
+
+def _seeds(draws: Draws) -> Words:
+    return draws.substream("source").seeds()
 
 
 def _concatenate(chunks: list[Column]) -> Column:

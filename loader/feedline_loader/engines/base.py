@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -50,6 +51,8 @@ class CacheStats:
 class Engine(ABC):
     name: str
     threads: int
+    thread_pool: Executor | None = None
+    """The pool of `threads` threads that does the engine's work, if the engine has one."""
     cache: CacheStats | None = None
     reduces_jpegs = False
     """Whether `Decode(reduced=True)` has any effect."""

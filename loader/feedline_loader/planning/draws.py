@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_protocol.keyed import Ids, key_of, mix, unit_floats
+from feedline_protocol.keyed import Ids, Words, key_of, mix, unit_floats
 from feedline_protocol.ops.base import BaseOp
 
 Floats = NDArray[np.float64]
@@ -41,13 +41,20 @@ class Draws:
 
     def uniforms(self, count: int) -> Floats:
         """`count` values per row, uniform in [0, 1)."""
+        return unit_floats(self._words(count))
+
+    def seeds(self) -> Words:
+        """One 64-bit seed per row, for the generators that a user's code draws from."""
+        return self._words(1)[:, 0]
+
+    def _words(self, count: int) -> Words:
         if self._keys is None:
             seed, epochs, positions, scope = self._origin
             key = np.array([key_of("draws", seed, *scope)], np.uint64)
             self._keys = mix(mix(key, epochs), positions)[:, None]
         counters = np.arange(self._drawn, self._drawn + count)
         self._drawn += count
-        return unit_floats(mix(self._keys, counters))
+        return mix(self._keys, counters)
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Floats:
         return low + (high - low) * self.uniforms(1)[:, 0]

@@ -18,9 +18,10 @@ from feedline_loader.storage.cache_files import ReportProgress
 from feedline_loader.storage.index_cache import Arrays, cached_arrays
 from feedline_loader.storage.object_store.urls import as_path, is_url
 from feedline_loader.storage.roots import Roots
+from feedline_loader.user_code.pool import Workers
 from feedline_protocol.columns import Column as Column
 from feedline_protocol.errors import AccessError
-from feedline_protocol.keyed import Ids
+from feedline_protocol.keyed import Ids, Words
 
 _ANY_URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 
@@ -42,6 +43,9 @@ class SourceContext:
     progress: ReportProgress = lambda activity, done, total: None
     warn: Callable[[str], None] = logging.getLogger(__name__).warning
     """Reports a problem of the server, such as a full cache folder, rather than of the data."""
+
+    workers: Workers = field(default_factory=Workers)
+    """Runs users' code. By default no code is allowed."""
 
     def cached(
         self,
@@ -111,6 +115,8 @@ class Source(ABC):
     prefers_window: bool = False
     """Whether reading one sample reads its whole run, so that the data is shuffled in windows
     unless the recipe says otherwise. It must not depend on where the data is stored."""
+    runs_code: bool = False
+    """Whether the samples come from a user's code. Batches are then read with `read_seeded`."""
     is_multi_hot: bool = False
     """Whether labels are multi-hot: one flag per class, which is 1 if the class is present."""
     labels_are_names: bool = False
@@ -138,6 +144,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
         """Read one row per id. A list column has None where a record lacks the feature."""
+
+    def read_seeded(self, ids: Ids, columns: Sequence[str], seeds: Words) -> Rows:
+        """Like `read`, with each row's seed, which depends on the seed, epoch and position."""
+        return self.read(ids, columns)
 
     @abstractmethod
     def is_current(self) -> bool:

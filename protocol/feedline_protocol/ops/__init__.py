@@ -1,6 +1,7 @@
 """The ops that a Field can list, as parameters only. `feedline_loader` implements them."""
 
 from feedline_protocol.ops.affine import RandomAffine, RandomRotation
+from feedline_protocol.ops.call import Call
 from feedline_protocol.ops.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline_protocol.ops.geometry import (
     CenterCrop,
@@ -40,10 +41,11 @@ _Mixing = RandomErasing | MixUp | CutMix | MixUpOrCutMix | SoftLabels
 _Annotation = Mask | Boxes | PerBox
 _Value = Cast | Offset | Reshape | RandomRow | Noise | Text | Pad | Ragged
 
-Op = _Image | _Resize | _Crop | _Affine | _Colour | _Policy | _Mixing | _Annotation | _Value
+Op = _Image | _Resize | _Crop | _Affine | _Colour | _Policy | _Mixing | _Annotation | _Value | Call
 
 __all__ = [
     "Boxes",
+    "Call",
     "Cast",
     "CenterCrop",
     "CentralFraction",

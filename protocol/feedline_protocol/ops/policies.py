@@ -6,6 +6,7 @@ import msgspec
 
 import feedline_protocol.ops
 from feedline_protocol.ops.base import BaseOp, Form
+from feedline_protocol.ops.call import Call
 from feedline_protocol.spec import NonNegative, Probability
 
 Bins = Annotated[int, msgspec.Meta(ge=2, le=1000)]
@@ -23,6 +24,8 @@ class RandomApply(BaseOp, frozen=True, tag="random_apply"):
         if not self.ops:
             self.refuse("ops", "must hold at least one op")
         for op in self.ops:
+            if isinstance(op, Call):
+                self.refuse("ops", "must not hold a Call; let its function draw the chance")
             if Form.PIXELS not in op.takes or op.form_after(Form.PIXELS) is not Form.PIXELS:
                 name = type(op).__name__
                 self.refuse("ops", f"must each turn pixels into pixels, which {name} does not")

@@ -13,14 +13,13 @@ from feedline_protocol.errors import RecipeError, ServerError
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sources import Source
 from feedline_server.cli.common.inputs import find_preset
-from feedline_server.options import ServerOptions
+from feedline_server.options import LIST_OPTIONS, ServerOptions
 
 CONFIG_VERSION = 1
 CONFIG_VARIABLE = "FEEDLINE_CONFIG"
 VARIABLES = {f"FEEDLINE_{name.upper()}": name for name in ServerOptions.__struct_fields__}
 
 _OTHER_VARIABLES = {"FEEDLINE_SERVER", "FEEDLINE_KEY", CONFIG_VARIABLE}
-_LIST_OPTIONS = ("root", "bind")
 _PATH_OPTIONS = ("root", "keys", "cache_dir", "socket_dir")
 
 
@@ -42,7 +41,7 @@ def read_settings(
     for variable, name in VARIABLES.items():
         # Docker Compose passes an unset variable as an empty string.
         if (text := environment.get(variable)) and name not in flags:
-            values[name] = list(map(str.strip, text.split(","))) if name in _LIST_OPTIONS else text
+            values[name] = list(map(str.strip, text.split(","))) if name in LIST_OPTIONS else text
             _validate({name: values[name]}, variable)
     return Settings(ServerOptions.from_mapping({**values, **flags}), recipes)
 
@@ -81,7 +80,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Recipe]]:
     resolve = partial(_resolve_path, path.absolute().parent)
     for name in values.keys() & _PATH_OPTIONS:
         given = getattr(checked, name)
-        values[name] = list(map(resolve, given)) if name in _LIST_OPTIONS else resolve(given)
+        values[name] = list(map(resolve, given)) if name in LIST_OPTIONS else resolve(given)
     recipes = {}
     for name, table in reserved.recipes.items():
         try:

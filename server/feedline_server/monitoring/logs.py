@@ -49,20 +49,20 @@ class _WarningsFile(logging.FileHandler):
 
 
 def start_logging(
-    log_format: str, warnings_path: str | None = None, gpu: int | None = None
+    log_format: str, private_folder: str | None = None, gpu: int | None = None
 ) -> None:
     """`gpu` marks the lines of one process among several.
 
-    A private server passes `warnings_path`. Its warnings then go to that file, and only its errors
+    A private server passes its folder. Its warnings then go to a file there, and only its errors
     to the trainer's terminal.
     """
     terminal = logging.StreamHandler()
-    prefix = "feedline server: " if warnings_path else "%(asctime)s %(levelname)s "
+    prefix = "feedline server: " if private_folder else "%(asctime)s %(levelname)s "
     text = logging.Formatter(prefix + ("" if gpu is None else f"GPU {gpu}: ") + "%(message)s")
     terminal.setFormatter(JsonFormatter(gpu) if log_format == "json" else text)
-    level = logging.WARNING if warnings_path else logging.INFO
+    level = logging.WARNING if private_folder else logging.INFO
     logging.basicConfig(level=level, handlers=[terminal], force=True)
     logging.captureWarnings(True)
-    if warnings_path:
+    if private_folder:
         terminal.setLevel(logging.ERROR)
-        logging.root.addHandler(_WarningsFile(warnings_path))
+        logging.root.addHandler(_WarningsFile(f"{private_folder}/warnings"))

@@ -32,7 +32,7 @@ class Assignment(msgspec.Struct):
     processes: tuple[GpuProcess, ...]
     socket_name: str
     """Identifies the process across restarts of the whole server, for its file in --socket-dir."""
-    warnings_path: str | None
+    private_folder: str | None
     """Set for a private server."""
 
 

@@ -17,10 +17,13 @@ def main(descriptor: int) -> NoReturn:
     link = SupervisorLink(Connection(descriptor))
     assignment = link.assignment
     options = ServerOptions.from_mapping(assignment.options)
-    start_logging(options.log_format, assignment.warnings_path, assignment.gpu)
+    start_logging(options.log_format, assignment.private_folder, assignment.gpu)
     recipes = {name: Recipe.from_dict(each) for name, each in assignment.named_recipes.items()}
     try:
-        status = serve(options, lambda _: None, lambda: link.reply.should_stop, recipes, link)
+        folder = assignment.private_folder
+        status = serve(
+            options, lambda _: None, lambda: link.reply.should_stop, recipes, link, folder
+        )
         link.report()  # The supervisor keeps the final counts.
     except FeedlineError as error:
         link.report(str(error))

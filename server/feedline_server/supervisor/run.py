@@ -35,14 +35,14 @@ def run_server(
     on_ready: Callable[[list[str]], None],
     should_stop: Callable[[], bool] = lambda: False,
     named_recipes: Mapping[str, Recipe] | None = None,
-    warnings_path: str | None = None,
+    private_folder: str | None = None,
 ) -> int:
     """Serve until SIGINT, SIGTERM or `should_stop`, then drain, and return the exit status.
 
-    Call it on the main thread. `warnings_path` is a private server's file of warnings.
+    Call it on the main thread. `private_folder` is the folder of a private server's owner.
     """
     if gpus := find_gpus(options.device):
-        supervisor = Supervisor(options, named_recipes or {}, warnings_path)
+        supervisor = Supervisor(options, named_recipes or {}, private_folder)
         supervisor.run(gpus, on_ready, should_stop)
         return 0
     if gpus is not None:
@@ -50,16 +50,19 @@ def run_server(
     # Imported here, because a supervisor has no use for DALI.
     from feedline_server.app import serve
 
-    return serve(options, on_ready, should_stop, named_recipes)
+    return serve(options, on_ready, should_stop, named_recipes, None, private_folder)
 
 
 class Supervisor:
     def __init__(
-        self, options: ServerOptions, named_recipes: Mapping[str, Recipe], warnings_path: str | None
+        self,
+        options: ServerOptions,
+        named_recipes: Mapping[str, Recipe],
+        private_folder: str | None,
     ) -> None:
         self._options = options
         self._named_recipes = {name: recipe.to_dict() for name, recipe in named_recipes.items()}
-        self._warnings_path = warnings_path
+        self._private_folder = private_folder
         self._processes: list[SupervisedProcess] = []
         self._metrics: MetricsServer | None = None
         self._status: dict[str, Any] | None = None
@@ -113,7 +116,7 @@ class Supervisor:
             named_recipes=self._named_recipes,
             server_key=key,
             processes=tuple(process for process, _ in opened.values()),
-            warnings_path=self._warnings_path,
+            private_folder=self._private_folder,
         )
         assignments = []
         for gpu, (_, own) in opened.items():

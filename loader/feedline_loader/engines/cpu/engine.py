@@ -34,6 +34,7 @@ class TunedEngine(DaliDecodingEngine):
         self.threads = threads
         self.cache = ImageCache(cache_bytes) if cache_bytes else None
         self._workers = ThreadPoolExecutor(threads, thread_name_prefix="engine")
+        self.thread_pool = self._workers
         self._scanner = Scanner(store, self._workers)
         self._memory = DecodeMemory(decode_memory)
         self._probe = ProbeDecoder(self.config.decodes_crops, self._memory)
