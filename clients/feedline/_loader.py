@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import os
 import threading
@@ -24,6 +25,7 @@ from feedline._distributed.stores import Store, find_store
 from feedline._distributed.workers import check_use_in_worker, dataloader_workers
 from feedline._indexing import IndexedReader
 from feedline._iterator import Prefetcher
+from feedline._listing import Listing
 from feedline._preview.legend import Legend
 from feedline._resizing import with_image_size
 from feedline._sampling.order import Order
@@ -57,6 +59,7 @@ _PROCESS_STATE = (
     "_close_pool",
     "_prefetcher",
     "_indexed",
+    "_cached_listing",
     "_retired",
     "_consistency",
     "_training",
@@ -364,6 +367,7 @@ class Loader:
         self._close_pool: Callable[[], object] | None = None
         self._prefetcher: Prefetcher | None = None
         self._indexed: tuple[IndexedReader, Collator] | None = None
+        self._cached_listing: Listing | None = None
         self._retired = ExitStack()
         self._consistency: ConsistencyCheck | None = None
         self._tracker = copy.copy(self._tracker)
@@ -483,6 +487,18 @@ class Loader:
         if self._cached_order is None:
             self._cached_order = Order(self.recipe, self._dataset_info())
         return self._cached_order
+
+    def _listing(self) -> Listing:
+        if self._cached_listing is None:
+            info, ids = self._dataset_info(), self._order().selection.all_ids()
+            connect = functools.partial(
+                ServerPool,
+                dataclasses.replace(self._options, shared_memory=False),
+                ranks=self._find_ranks(),
+                preferred_gpu=self._gpu_uuid(),
+            )
+            self._cached_listing = Listing(self.recipe, info, ids, connect)
+        return self._cached_listing
 
     def _identity(self) -> RunIdentity:
         if self._cached_identity is None:

@@ -120,6 +120,8 @@ class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
     """Little-endian int64: the first sample of each run, counted from the source's first."""
     are_read_whole: bool = False
     """Whether reading one sample reads its whole run."""
+    sizes: bytes = b""
+    """With `keep_classes`, little-endian int64: the number of samples that each run stores."""
 
 
 class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -143,6 +145,13 @@ class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """For people to read: how the server understood the data."""
     runs: tuple[Runs, ...] = ()
     """If the data may be shuffled in windows: the runs of the source, or of each in a Mix."""
+    members: bytes = b""
+    """If a split depends on the data: a bit for each sample, most significant first, which is 0 if
+    such a split leaves the sample out."""
+    weights: bytes = b""
+    """If a column weights the samples: each sample's weight, as little-endian float64."""
+    folders: tuple[bytes, ...] = ()
+    """For the source, or each in a Mix: the folder that names start from, if samples are files."""
 
 
 class Opened(Message, frozen=True, tag="opened"):

@@ -1,10 +1,10 @@
 """Weighted sampling, subsets, repeated augmentation, and the kind of shuffle."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import msgspec
 
-from feedline_protocol.spec import NonNegative, Positive, Seed, Spec, bools_to_ints
+from feedline_protocol.spec import Name, NonNegative, Positive, Seed, Spec, bools_to_ints
 
 Weight = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -12,7 +12,8 @@ Weight = Annotated[float, msgspec.Meta(ge=0)]
 class Sampling(Spec, frozen=True):
     """Which samples an epoch contains, and how often. Pass it to a recipe as `sampling=`.
 
-    weights: One number per sample id, or "balanced" to give each class an equal share.
+    weights: One number per sample id, the name of a column that holds such numbers, or "balanced"
+    to give each class an equal share.
     ids: Use only the samples with these ids.
     fraction: Use only this share of the samples. `fraction_seed` fixes the subset for all epochs.
     repeats: Give each sample this many times in a row, with different random draws each time.
@@ -26,11 +27,12 @@ class Sampling(Spec, frozen=True):
 
     _converters: ClassVar = {"weights": bools_to_ints}
     _rules: ClassVar = {
+        "weights": 'must be numbers from 0 up, the name of a column, or "balanced"',
         "ids": "must be sample ids (for a mask, pass numpy.flatnonzero(mask))",
         "shuffle_window": "must be a number of samples, or 0 to shuffle all samples together",
     }
 
-    weights: Literal["balanced"] | tuple[Weight, ...] | None = None
+    weights: Name | tuple[Weight, ...] | None = None
     ids: tuple[NonNegative, ...] | None = None
     fraction: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     fraction_seed: Seed = 0

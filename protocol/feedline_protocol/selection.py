@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sampling import Sampling
-from feedline_protocol.sources import Mix, Split
+from feedline_protocol.sources import Mix, Source, Split
 
 
 class Selection:
@@ -22,16 +23,19 @@ class Selection:
         self._first, self.count = 0, source_count
         if split is None:
             return
-        held_out = int(split.test_rate * source_count)
-        if split.part == "test":
-            self.count = held_out
+        if split.reads_data:
+            raise ValueError("Only a server can work out this split. Pass its result to `select`.")
+        if split.folds is None:
+            start, stop = 0, int((split.test_rate or 0) * source_count)
         else:
-            self._first, self.count = held_out, source_count - held_out
+            start, stop = (source_count * n // split.folds for n in (split.fold, split.fold + 1))
+        # The test part is a range of a permutation, and the training part wraps around it.
+        if split.part == "test":
+            self._first, self.count = start, stop - start
+        else:
+            self._first, self.count = stop, source_count - (stop - start)
         if self.count == 0:
-            raise RecipeError(
-                f"The {split.part} split of {source_count} samples is empty at "
-                f"test_rate={split.test_rate}. Change test_rate."
-            )
+            raise split.empty_error(f"{source_count} samples")
 
     def pick(self, indices: Ids) -> Ids:
         """Sample ids for indices below `count`, in a fixed but arbitrary order.
@@ -40,7 +44,8 @@ class Selection:
         """
         if self._split is None:
             return indices
-        return permute(indices + self._first, self._source_count, key_of("split", self._split.seed))
+        places = (indices + self._first) % self._source_count
+        return permute(places, self._source_count, key_of("split", self._split.seed))
 
     def in_order(self, indices: Ids) -> Ids:
         """Sample ids for indices below `count`, in the source's order."""
@@ -68,43 +73,73 @@ class _IdSelection(Selection):
     in_order = pick
 
 
-def select(recipe: Recipe, source_count: int, part_counts: Sequence[int] = ()) -> Selection:
-    """Apply a recipe's splits and subset. `part_counts` are the sizes of a Mix's sources."""
-    source = recipe.source
-    if isinstance(source, Mix):
-        starts = itertools.accumulate(part_counts, initial=0)
-        weights = source.weights or (1,) * len(part_counts)
-        parts = zip(source.sources, part_counts, starts, weights, strict=False)
-        ids = [
-            start + Selection(count, part.split).all_ids()
-            for part, count, start, weight in parts
-            if weight
-        ]
-        selection: Selection = _IdSelection(np.concatenate(ids))
-    else:
-        selection = Selection(source_count, source.split)
-    return _subset(selection, recipe.sampling, source_count) if recipe.sampling else selection
+def select(
+    recipe: Recipe,
+    source_count: int,
+    part_counts: Sequence[int] = (),
+    members: bytes = b"",
+    weights: bytes = b"",
+) -> Selection:
+    """Apply a recipe's splits and subset. The other arguments are as in `DatasetInfo`."""
+    selection = select_split(recipe.source, source_count, part_counts, members)
+    if recipe.sampling is None:
+        return selection
+    return _subset(selection, recipe.sampling, source_count, weights)
 
 
-def _subset(selection: Selection, sampling: Sampling, source_count: int) -> Selection:
-    weights = sampling.weights if isinstance(sampling.weights, tuple) else ()
+def select_split(
+    source: Source, source_count: int, part_counts: Sequence[int], members: bytes
+) -> Selection:
+    """Apply a source's split, or the splits of a Mix's sources."""
+
+    def select_part(split: Split | None, start: int, count: int) -> Selection:
+        if split is None or not split.reads_data or not members:
+            return Selection(count, split)
+        bits = np.unpackbits(np.frombuffer(members, np.uint8))
+        return _IdSelection(np.flatnonzero(bits[start : start + count]))
+
+    if not isinstance(source, Mix):
+        return select_part(source.split, 0, source_count)
+    starts = itertools.accumulate(part_counts, initial=0)
+    shares = source.weights or (1,) * len(part_counts)
+    parts = zip(source.sources, part_counts, starts, shares, strict=False)
+    ids = [
+        start + select_part(part.split, start, count).all_ids()
+        for part, count, start, share in parts
+        if share
+    ]
+    return _IdSelection(np.concatenate(ids))
+
+
+def sample_weights(sampling: Sampling, stored: bytes) -> NDArray[np.float64]:
+    """The weight of each sample id, from the recipe or from a column. Empty if there are none."""
+    if isinstance(sampling.weights, tuple):
+        return np.array(sampling.weights, float)
+    return np.frombuffer(stored, "<f8")
+
+
+def _subset(
+    selection: Selection, sampling: Sampling, source_count: int, stored_weights: bytes
+) -> Selection:
+    weights = sample_weights(sampling, stored_weights)
     is_whole = sampling.ids is None and sampling.fraction is None
-    if is_whole and len(weights) in (0, source_count) and all(weights):
+    if is_whole and len(weights) in (0, source_count) and weights.all():
         return selection
     ids = selection.all_ids()
     if sampling.ids is not None:
         if max(sampling.ids) >= source_count:
             sampling.refuse("ids", f"must each be below {source_count}, the source's size")
         ids = np.intersect1d(ids, sampling.ids)
-    if weights:
+    if len(weights):
         if len(weights) <= ids.max(initial=0) or (is_whole and len(weights) != source_count):
             sampling.refuse("weights", f"must hold a number for each of the {source_count} samples")
-        ids = ids[np.array(weights)[ids] > 0]
+        ids = ids[weights[ids] > 0]
     if sampling.fraction is not None and len(ids):
         kept = np.arange(round(sampling.fraction * len(ids)))
         ids = np.sort(ids[permute(kept, len(ids), key_of("fraction", sampling.fraction_seed))])
     if not len(ids):
         raise RecipeError(
-            f"Sampling leaves none of the {selection.count} samples. Widen ids or fraction."
+            f"Sampling leaves none of the {selection.count} samples. Widen ids or fraction, or "
+            "give some of the samples a weight above 0."
         )
     return _IdSelection(ids)

@@ -3,10 +3,11 @@
 import datetime
 import os
 import re
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.sampling import Weight
 from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec, bools_to_ints
 
@@ -17,24 +18,85 @@ class Split(Spec, frozen=True):
     """One part of a random train/test split. Pass it to a source as `split=`.
 
     "test" is `int(test_rate * count)` samples, chosen by `seed` alone. "train" is the rest.
+
+    stratify: Give the test part its share of each class, or of each value of the named column.
+    group: Keep the samples that share a value of this column, such as a patient, in one part.
+    folds, fold: Cross-validation, in place of `test_rate`. "test" is the fold `fold`, from 0.
+    stable: Assign each sample by its name, or by its group, so that added samples move no others.
     """
 
+    _rules: ClassVar = {
+        "stratify": "must be True, False or the name of a column",
+        "group": "must be the name of a column",
+        "folds": "must be a whole number from 2 up",
+    }
+
     part: Literal["train", "test"]
-    test_rate: Probability
+    test_rate: Probability | None = None
     seed: Seed = 0
+    stratify: bool | Name = False
+    group: Name | None = None
+    folds: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    fold: NonNegative = 0
+    stable: bool = False
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether the parts depend on the samples' names or columns, besides their number."""
+        return bool(self.stratify or self.group or self.stable)
+
+    def check(self) -> None:
+        if self.folds is None:
+            if self.fold:
+                self.refuse("folds", "must give the number of folds when there is a fold")
+            if self.test_rate is None:
+                self.refuse("test_rate", "must be a share such as 0.2, unless there are folds")
+        elif self.fold >= self.folds:
+            self.refuse("fold", f"must be from 0 to {self.folds - 1}")
+        elif self.test_rate is not None and abs(self.test_rate * self.folds - 1) > 0.1:
+            self.refuse("test_rate", f"must be left out or be 1/{self.folds}, the share of a fold")
+        if self.stable and self.stratify:
+            raise RecipeError(
+                "Split: stable and stratify cannot be combined, because keeping exact shares would "
+                "move samples when others are added. A stable split gives each class about its "
+                "share already. Leave one of them out."
+            )
+        if self.group is not None and self.group == self.stratify:
+            self.refuse("stratify", "must be another column than group, which is never divided")
+
+    def empty_error(self, samples: str) -> RecipeError:
+        """The error for a part with no samples. `samples` says how many were split."""
+        setting = (
+            f"fold {self.fold} of {self.folds}" if self.folds else f"test_rate={self.test_rate}"
+        )
+        remedy = "Use fewer folds" if self.folds else "Change test_rate"
+        return RecipeError(f"The {self.part} split of {samples} is empty at {setting}. {remedy}.")
 
 
 class BaseSource(Spec, frozen=True, kw_only=True, tag_field="type"):
     """The keywords that every source takes.
 
     `split` keeps one part of a train/test split. `classes` lists the class names in label order; by
-    default they are the names found in the data, sorted.
+    default they are the names found in the data, sorted. `keep_classes` keeps only the samples of
+    these classes, given by name or label, and numbers the classes from 0 in that order.
     """
 
     split: Split | None = None
     classes: tuple[str, ...] | None = None
+    keep_classes: tuple[int | str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        # The order of a set of strings differs between processes, and would change the labels.
+        for name in ("classes", "keep_classes"):
+            if isinstance(value := getattr(self, name), set | frozenset):
+                ordered = sorted(value, key=lambda item: (isinstance(item, str), item))
+                msgspec.structs.force_setattr(self, name, ordered)
+        super().__post_init__()
 
     def check(self) -> None:
+        kept = self.keep_classes
+        if kept is not None and not 0 < len(set(kept)) == len(kept):
+            self.refuse("keep_classes", "must hold at least one class, without duplicates")
         if self.classes is not None and not 0 < len(set(self.classes)) == len(self.classes):
             self.refuse("classes", "must hold at least one name, without duplicates")
 

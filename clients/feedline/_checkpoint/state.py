@@ -16,7 +16,7 @@ from feedline_protocol.messages import Count, DatasetInfo
 from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Field, Recipe
 from feedline_protocol.sampling import Sampling
-from feedline_protocol.sources import Mix
+from feedline_protocol.sources import Mix, Split
 
 STATE_VERSION = 1
 # To keep a state under 1 KB, the fields beyond these limits share one digest.
@@ -24,6 +24,8 @@ MAX_NAMED_FIELDS = 8
 MAX_NAME_JSON_LENGTH = 26
 
 _OTHER_CLASSES = "the data set differs in its class names"
+_OTHER_MEMBERS = "the data set differs in the values that the split is made from"
+_OTHER_WEIGHTS = "the data set differs in the column that holds the weights"
 # Release 231d092 ignores `RunIdentity.window`. This suffix of `sampling` makes it refuse the state.
 _IN_WINDOWS = " in windows"
 
@@ -49,6 +51,10 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """The shuffle window in effect, whether it is the default or the recipe sets it."""
     runs: str = ""
     """With a window, a digest of the bounds of the shards or row groups."""
+    members: str = ""
+    """A digest of the samples that a stratified, grouped or stable split has chosen."""
+    weights: str = ""
+    """A digest of the column that weights the samples."""
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, data: DatasetInfo, has_sampler: bool) -> "RunIdentity":
@@ -60,13 +66,15 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
             content=data.content_digest,
             seed=str(recipe.seed),
             shuffle=recipe.shuffle,
-            split=f"{split.part}, test_rate {split.test_rate}, seed {split.seed}" if split else "",
+            split=_describe_split(split) if split else "",
             sampler="a batch_sampler" if has_sampler else "",
             fields={name: digest(group) for name, group in _field_groups(recipe.fields).items()},
             sampling=(digest(sampling) if sampling else "") + (_IN_WINDOWS if window else ""),
             classes=digest(data.classes) if data.classes else "",
             window=window.size if window else 0,
             runs=_runs_digest(window) if window else "",
+            members=_bytes_digest([data.members]) if data.members else "",
+            weights=_bytes_digest([data.weights]) if data.weights else "",
         )
 
     def differences(self, other: "RunIdentity", here: str, there: str) -> list[str]:
@@ -84,6 +92,11 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
             found.append("the shards or row groups that are shuffled in windows differ")
         if self.sampling.removesuffix(_IN_WINDOWS) != other.sampling.removesuffix(_IN_WINDOWS):
             found.append("the recipe differs in its sampling, or its sources' weights or splits")
+        # Most other differences change these digests too, and are the better explanation.
+        if not found and self.members != other.members:
+            found.append(_OTHER_MEMBERS)
+        if not found and self.weights != other.weights:
+            found.append(_OTHER_WEIGHTS)
         names = sorted(self.fields.keys() | other.fields.keys())
         if changed := [name for name in names if self.fields.get(name) != other.fields.get(name)]:
             found.append(f"the recipe differs in the field(s) {', '.join(changed)}")
@@ -110,11 +123,24 @@ def data_differences(mine: DatasetInfo, theirs: DatasetInfo, here: str, there: s
         return [f"the data set has {theirs.source_count} samples {there} and {count} {here}"]
     if mine.listing_digest != theirs.listing_digest:
         return ["the data set differs in its samples' names, order or labels"]
-    if mine.content_digest != theirs.content_digest:
+    if mine.content_digest and mine.content_digest != theirs.content_digest:
         return ["the data set differs in the contents of its files or columns"]
     if mine.classes and theirs.classes and mine.classes != theirs.classes:
         return [_OTHER_CLASSES]
+    if mine.members != theirs.members:
+        return [_OTHER_MEMBERS]
+    if mine.weights and theirs.weights and mine.weights != theirs.weights:
+        return [_OTHER_WEIGHTS]
     return []
+
+
+def _describe_split(split: Split) -> str:
+    """States hold this text, so the text of a released split must not change."""
+    share = f"fold {split.fold} of {split.folds}" if split.folds else f"test_rate {split.test_rate}"
+    options = {"stratify": split.stratify, "group": split.group, "stable": split.stable}
+    # A long column name is cut, to keep a state under 1 KB.
+    chosen = [f"{name} {value!s:.20}" for name, value in options.items() if value]
+    return ", ".join([split.part, share, f"seed {split.seed}", *chosen])
 
 
 def _sampling_parts(recipe: Recipe) -> list[Any]:

@@ -31,7 +31,9 @@ class Order:
     """Maps an epoch and a position to a sample id. Any position can be computed directly."""
 
     def __init__(self, recipe: Recipe, info: DatasetInfo) -> None:
-        self.selection = select(recipe, info.source_count, info.part_counts)
+        self.selection = select(
+            recipe, info.source_count, info.part_counts, info.members, info.weights
+        )
         self._sampling = recipe.sampling or Sampling()
         self.count = self._sampling.epoch_size or self.selection.count
         repeats = self._sampling.repeats

@@ -11,6 +11,8 @@ from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, mix, unit_floats
 from feedline_protocol.messages import NO_LABEL, DatasetInfo
 from feedline_protocol.recipe import Recipe
+from feedline_protocol.sampling import Sampling
+from feedline_protocol.selection import sample_weights
 from feedline_protocol.sources import Mix
 
 
@@ -22,15 +24,15 @@ class WeightedSampler:
         parts = np.searchsorted(np.cumsum(info.part_counts), ids, side="right")
         self._groups = parts
         self._weights = np.ones(len(ids))
-        requested = recipe.sampling.weights if recipe.sampling else None
-        if requested == "balanced":
+        sampling = recipe.sampling or Sampling()
+        if sampling.weights == "balanced":
             labels = np.frombuffer(info.labels, "<i8")[ids]
             _, classes = np.unique(labels, return_inverse=True)
             self._groups = parts * (classes.max() + 1) + classes
             strata = self._groups if recipe.has_source_weights else classes
             self._weights = (labels != NO_LABEL) / np.bincount(strata)[strata]
-        elif requested is not None:
-            self._weights = np.array(requested, float)[ids]
+        elif sampling.weights is not None:
+            self._weights = sample_weights(sampling, info.weights)[ids]
             # Scaled by a power of two, which is exact, so that the sum cannot overflow.
             self._weights = np.ldexp(self._weights, -np.frexp(self._weights.max())[1])
         if isinstance(recipe.source, Mix) and recipe.source.weights:

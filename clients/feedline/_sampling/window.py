@@ -29,6 +29,8 @@ class Storage:
 
     bounds: Ids
     """The first id of each run, and then the end of the last run."""
+    sizes: Ids
+    """The number of samples stored in each run, with any that `keep_classes` leaves out."""
     reads_whole_runs: bool
     is_windowed: bool
     """False for a source that is shuffled completely, beside others in a `Mix` that are not."""
@@ -49,9 +51,10 @@ def find_window(recipe: Recipe, info: DatasetInfo) -> Window | None:
     for runs, count in zip(info.runs, info.part_counts or (info.source_count,), strict=True):
         bounds = first + np.append(np.frombuffer(runs.starts, "<i8"), count)
         is_windowed = bool(requested) or runs.are_read_whole
-        sources.append(Storage(bounds, runs.are_read_whole, is_windowed))
+        sizes = np.frombuffer(runs.sizes, "<i8") if runs.sizes else np.diff(bounds)
+        sources.append(Storage(bounds, sizes, runs.are_read_whole, is_windowed))
         first += count
-        stored += count * is_windowed
+        stored += int(sizes.sum()) * is_windowed
     size = requested or DEFAULT_WINDOW
     return Window(size, sources) if size < stored else None
 
@@ -111,7 +114,7 @@ class _Streams:
         self._key = np.array([key], np.uint64)
         runs = np.flatnonzero(np.diff(firsts))
         runs = runs[np.argsort(mix(self._key, runs))]
-        stored = np.diff(bounds)[runs]
+        stored = (storage.sizes if storage.is_windowed else np.diff(bounds))[runs]
         self.stored = int(stored.sum()) * storage.is_windowed
         self._firsts, self._lengths = firsts[runs], np.diff(firsts)[runs]
         self._starts = np.append(0, self._lengths.cumsum())

@@ -16,7 +16,7 @@ from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.images import ImageLayout, PerChannel
 from feedline_protocol.ops.masks import MaskType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import Auto, Folder, Source
+from feedline_protocol.sources import Auto, BaseSource, Folder, Source
 
 
 @preset
@@ -133,4 +133,5 @@ def _with_masks(source: Source, masks: str) -> Folder:
             "Set masks= on Items, mask_column= on ListFile, or mask_column= here for TFRecord."
         )
     suffix = source.mask_suffix if isinstance(source, Folder) else ""
-    return Folder(source.path, masks, suffix, split=source.split, classes=source.classes)
+    shared = {name: getattr(source, name) for name in BaseSource.__struct_fields__}
+    return Folder(source.path, masks, suffix, **shared)

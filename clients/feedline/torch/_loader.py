@@ -43,6 +43,18 @@ class DatasetView:
     def class_to_idx(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.classes or ())}
 
+    @property
+    def targets(self) -> list[Any]:
+        """The label of each sample, by index. No image is decoded."""
+        return self._loader._listing().targets
+
+    @property
+    def samples(self) -> list[tuple[str, Any]]:
+        """The path and the label of each sample, by index. A sample in a shard has its name."""
+        return self._loader._listing().samples
+
+    imgs = samples
+
 
 @dataclass(frozen=True)
 class SamplerView:
@@ -112,7 +124,7 @@ class Loader(feedline.Loader):
 
     @property
     def dataset(self) -> DatasetView:
-        """A view of the samples, with `len()`, indexing, `classes` and `class_to_idx`."""
+        """A view of the samples, with `len()`, indexing, `classes`, `targets` and `samples`."""
         return DatasetView(self)
 
     @property

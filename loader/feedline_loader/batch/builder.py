@@ -32,7 +32,7 @@ from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
 from feedline_protocol.ops import Decode
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.selection import select
+from feedline_protocol.selection import Selection, select
 
 
 @dataclass
@@ -81,12 +81,20 @@ def _nbytes(value: object) -> int:
 class BatchBuilder:
     """Builds the batches of one recipe from an opened source. Many threads may call it at once."""
 
-    def __init__(self, recipe: Recipe, source: Source, engine: Engine, limits: DataLimits) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        source: Source,
+        engine: Engine,
+        limits: DataLimits,
+        selection: Selection | None = None,
+    ) -> None:
+        """`selection` is needed if the recipe's samples depend on the source's columns."""
         self._recipe = recipe
         self._source = source
         self._engine = engine
         self._limits = limits
-        self._selection = select(recipe, source.count, source.part_counts)
+        self._selection = selection or select(recipe, source.count, source.part_counts)
         self._fields: list[FieldPlan] = []
         self._source_columns: list[str] = []
         # Fields that decode the same column in the same way share one job, and so one decode.

@@ -33,6 +33,8 @@ class AdaptiveReader:
 
     def read(self, ids: Ids, draws: Draws, seconds: dict[str, float]) -> Rows:
         """Adds the time that it takes to the stages "storage" and "read" in `seconds`."""
+        if not self._columns:
+            return Rows({})
         if self._source.runs_code:
             return self._run_code(ids, _seeds(draws), seconds)
         rows, per_sample = self._read(ids, seconds)

@@ -5,8 +5,10 @@ with one line in `_OPENERS`, under its spec class from `feedline_protocol.source
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import msgspec
 
 from feedline_loader.sources.archive.source import open_folder_or_archive
 from feedline_loader.sources.auto import detect_source
@@ -15,6 +17,8 @@ from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
 from feedline_loader.sources.mix import open_mix
+from feedline_loader.sources.sampling.classes import keep_classes
+from feedline_loader.sources.sampling.values import ValueReader
 from feedline_loader.sources.tfrecord.source import TFRecordSource
 from feedline_loader.sources.webdataset.source import WebDatasetSource
 from feedline_protocol import sources as specs
@@ -36,6 +40,8 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
 def open_source(spec: specs.Source, context: SourceContext) -> Source:
     """Open the whole data set. The caller applies `spec.split`."""
     try:
+        if spec.keep_classes:
+            return _open_classes(spec, spec.keep_classes, context)
         return _OPENERS[type(spec)](spec, context)
     except SourceError:
         if isinstance(spec, specs.ListFile):
@@ -51,3 +57,14 @@ def open_source(spec: specs.Source, context: SourceContext) -> Source:
                 f"{str(context.base)!r}"
             ) from error
         raise SourceError(f"{subject} cannot be read: {error.strerror}") from error
+
+
+def _open_classes(
+    spec: specs.Source, classes: Sequence[int | str], context: SourceContext
+) -> Source:
+    whole = open_source(msgspec.structs.replace(spec, keep_classes=None), context)
+    try:
+        return keep_classes(ValueReader(whole, spec, context), classes)
+    except BaseException:
+        whole.close()
+        raise

@@ -104,6 +104,8 @@ class Source(ABC):
     layout: str = ""
     """A sentence or two on how the data was understood, such as which column holds the paths and
     which the labels. `peek` and `check` print it."""
+    folder: bytes = b""
+    """If each sample is a file: the folder that relative names start from."""
     warnings: Sequence[str] = ()
     damage: Sequence[str] = ()
     """The subset of `warnings` that report unreadable data."""
@@ -112,6 +114,8 @@ class Source(ABC):
     run_starts: Ids | None = None
     """The first sample id of each run, in ascending order from 0. A run is a shard or a row group:
     samples that are stored together. None if the source has no runs."""
+    run_sizes: Ids | None = None
+    """The number of samples that each run stores, if the source leaves some of them out."""
     prefers_window: bool = False
     """Whether reading one sample reads its whole run, so that the data is shuffled in windows
     unless the recipe says otherwise. It must not depend on where the data is stored."""

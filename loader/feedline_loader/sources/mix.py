@@ -12,6 +12,7 @@ from feedline_loader.sources.base import Rows, Source, SourceContext, short_dige
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids
+from feedline_protocol.messages import NO_LABEL
 
 
 def open_mix(
@@ -23,6 +24,9 @@ def open_mix(
         return open_source(msgspec.structs.replace(part, classes=classes), context)
 
     def open_with_own_classes(part: specs.Source) -> Source:
+        if part.keep_classes:
+            # The mix's classes do not list the classes that this part leaves out.
+            return open_source(part, context)
         source = open_part(part, part.classes or spec.classes)
         if source.is_multi_hot and spec.classes and not part.classes:
             # The labels are 0/1 flags, one per class, and a list file's header may name the classes
@@ -69,6 +73,10 @@ class _Renumbering:
             )
         self._labels = np.array([label_of[name] for name in names], np.int64)
         self._numbers = set(range(len(names)))
+
+    def of_labels(self, labels: Ids) -> Ids:
+        fits = (labels >= 0) & (labels < len(self._labels))
+        return np.where(fits, self._labels.take(labels, mode="clip"), NO_LABEL)
 
     def apply(self, rows: Rows) -> None:
         values: list[Any] = list(rows.columns["label"])
@@ -157,6 +165,11 @@ class MixedSource(Source):
         mixed = copy.copy(self)
         mixed.parts = [part.with_window(size) for part in self.parts]
         return mixed
+
+    def renumber(self, number: int, labels: Ids) -> Ids:
+        """The mix's labels for labels of part `number`. NO_LABEL for a label of no class."""
+        renumbering = self._renumberings.get(number)
+        return renumbering.of_labels(labels) if renumbering else labels
 
     def is_current(self) -> bool:
         return all(part.is_current() for part in self.parts)

@@ -15,15 +15,17 @@ import msgspec
 from feedline_loader.batch.builder import BatchBuilder
 from feedline_loader.engines.base import Engine
 from feedline_loader.sources import open_source
-from feedline_loader.sources.all_labels import read_all_labels, unlabelled_warnings
 from feedline_loader.sources.base import Source, SourceContext
-from feedline_loader.sources.sampling_info import describe_runs
+from feedline_loader.sources.mix import parts_of
+from feedline_loader.sources.sampling.info import read_sampling_info
+from feedline_loader.sources.sampling.values import ValueReader
 from feedline_loader.sources.shards.unpacked import evict_copies
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import FeedlineError, LimitError
 from feedline_protocol.framing import sendable
 from feedline_protocol.recipe import Recipe
+from feedline_protocol.selection import select
 
 _IDLE_TIMEOUT_SECONDS = 120
 _WAIT_REPORT_SECONDS = 1.0
@@ -39,7 +41,6 @@ class _SharedSource:
     source: Source
     context: SourceContext
     cache_warnings: list[str]
-    labels: bytes = b""
 
     def __post_init__(self) -> None:
         source = self.source
@@ -119,9 +120,7 @@ class Catalog:
         )
         with scan.hold(progress):
             shared = self._find_source(source_key, spec, context, data_id)
-            if recipe.sampling and recipe.sampling.weights == "balanced" and not shared.labels:
-                shared.labels = read_all_labels(shared.source, source_key, shared.context)
-            entry = self._find_or_create(recipe, shared)
+            entry = self._find_or_create(recipe, shared, scan.report)
         if time.monotonic() >= self._next_eviction:
             # Evict unpacked copies of compressed shards only now that the source is open, so that
             # the copies that this recipe needs count as in use.
@@ -182,7 +181,9 @@ class Catalog:
         context = replace(context, warn=warn)
         return _SharedSource(open_source(spec, context), context, warnings)
 
-    def _find_or_create(self, recipe: Recipe, shared: _SharedSource) -> OpenRecipe:
+    def _find_or_create(
+        self, recipe: Recipe, shared: _SharedSource, progress: ReportProgress
+    ) -> OpenRecipe:
         # The key omits settings such as `batch_size` and `shuffle`, which only decide which rows a
         # client asks for. Recipes that differ only in such settings share one builder.
         fields = _digest([recipe.fields, recipe.sampling])
@@ -193,14 +194,19 @@ class Catalog:
                     entry.users += 1
                     return entry
             self._evict_if_full()
-        builder = BatchBuilder(recipe, shared.source, self._engine, self._context.limits)
-        labels, warnings = b"", (*builder.info.warnings, *shared.cache_warnings)
-        if recipe.sampling and recipe.sampling.weights == "balanced":
-            labels = shared.labels
-            warnings += unlabelled_warnings(shared.source, labels)
-        runs = describe_runs(shared.source, recipe.sampling)
+        source = shared.source
+        reader = ValueReader(source, recipe.source, replace(shared.context, progress=progress))
+        sampling = read_sampling_info(reader, recipe.sampling)
+        selection = select(
+            recipe, source.count, source.part_counts, sampling.members, sampling.weights
+        )
+        builder = BatchBuilder(recipe, source, self._engine, self._context.limits, selection)
+        info = sampling.added_to(builder.info)
         builder.info = msgspec.structs.replace(
-            builder.info, labels=labels, warnings=warnings, data_id=shared.data_id, runs=runs
+            info,
+            warnings=(*info.warnings, *shared.cache_warnings),
+            data_id=shared.data_id,
+            folders=tuple(part.folder for part in parts_of(source)),
         )
         with self._lock:
             self._evict_if_full()

@@ -164,7 +164,7 @@ def test_sampling_that_cannot_work_is_refused(shard, server):
     fixed, repeated = Sampling(reshuffle=False), Sampling(repeats=2, reshuffle=False)
     for make, message in [
         (lambda: Sampling([1, -1]), "weights"),
-        (lambda: Sampling("balance"), "weights"),
+        (lambda: Sampling(""), "weights"),
         (lambda: shuffled(shard, Sampling("balanced")).replace(shuffle=False), "shuffle"),
         (lambda: sources.Mix([shard], [1, 2]), "one number per source"),
         (lambda: len(Loader(shuffled(shard, Sampling([1, 2])), server)), "each of the 100"),

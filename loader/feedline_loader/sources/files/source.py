@@ -67,6 +67,7 @@ class FileSource(Source):
         self._title, self.index, self._context = title, index, context
         self._trees, self._listed_at = trees, time.monotonic()
         self._folder = os.fsencode(folder).rstrip(b"/")
+        self.folder = os.fsencode(folder)
         self.count = index.count
         self.classes = index.metadata.classes
         self.num_classes = index.metadata.num_classes

@@ -86,11 +86,12 @@ def workload_for(recipe: Recipe, scratch: Path) -> Workload:
     if (
         not is_square
         or recipe.source.split
+        or recipe.source.keep_classes
         or recipe.fields != imagenet_recipe(recipe.source, 1, size, resize, dtype).fields
     ):
         raise BenchError(
             "--compare supports only imagenet_train and imagenet_eval, with any square size and "
-            "dtype, and no split. Leave --compare out for this recipe."
+            "dtype, and no split or keep_classes. Leave --compare out for this recipe."
         )
     if "://" in str(getattr(recipe.source, "path", "")):
         raise BenchError("The other loaders can only be given local files. Leave --compare out.")

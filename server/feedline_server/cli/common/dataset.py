@@ -15,11 +15,13 @@ from feedline_loader.cores import available_cores
 from feedline_loader.images.pillow import configure_pillow
 from feedline_loader.sources import Source, SourceContext, open_source
 from feedline_loader.sources.files.names import display_name
+from feedline_loader.sources.sampling.info import read_sampling_info
+from feedline_loader.sources.sampling.values import ValueReader
 from feedline_loader.storage.roots import Roots
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids, key_of, permute
-from feedline_protocol.selection import Selection
+from feedline_protocol.selection import Selection, select_split
 from feedline_server.cli.common.terminal import ShowProgress
 from feedline_server.options import default_cache_dir
 
@@ -81,4 +83,6 @@ def open_dataset(spec: specs.Source, show: ShowProgress, keep_damaged: bool) -> 
         damage = list(source.damage)
     with contextlib.closing(source):
         warnings = [warning for warning in source.warnings if warning not in damage]
-        yield Dataset(source, Selection(source.count, spec.split), damage, warnings, show)
+        split = read_sampling_info(ValueReader(source, spec, context), None)
+        selection = select_split(spec, source.count, source.part_counts, split.members)
+        yield Dataset(source, selection, damage, [*warnings, *split.warnings], show)

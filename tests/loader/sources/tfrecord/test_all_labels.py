@@ -1,11 +1,10 @@
 import errno
 
-import numpy as np
-
-from feedline_loader.sources.all_labels import read_all_labels
 from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.sampling.values import LABEL, ValueReader
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.messages import NO_LABEL
+from feedline_protocol.sources import TFRecord
 from support.tfrecords import numbered, write_shard
 
 
@@ -16,7 +15,7 @@ def test_labels_that_could_not_be_read_once_are_not_lost(tmp_path, data, open_so
     context = SourceContext(roots=Roots([data]), base=data, cache_dir=tmp_path / "cache")
 
     def labels():
-        return np.frombuffer(read_all_labels(source, "shard", context), "<i8").tolist()
+        return ValueReader(source, TFRecord(data), context).read("label", LABEL, "").tolist()
 
     def failing_disk(*_):
         raise OSError(errno.EIO, "Input/output error")

@@ -1,0 +1,1 @@
+"""The parts of sampling that depend on the data: class subsets, splits, and weights."""
