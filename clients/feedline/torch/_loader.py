@@ -14,6 +14,7 @@ from feedline._distributed.stores import Store, TorchStore
 from feedline._distributed.workers import dataloader_workers
 from feedline._transport.discovery import ServerSpec
 from feedline._warnings import warn
+from feedline.torch._skipping import BatchIndices, BatchSamplerView
 from feedline.torch._upload import PendingUpload, Uploader
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
@@ -34,6 +35,9 @@ class DatasetView:
         # Counted afterwards, because a `for` loop ends by reading past the last sample.
         self._loader._count_sample_read()
         return sample
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return indices.read() if isinstance(indices, BatchIndices) else [self[i] for i in indices]
 
     @property
     def classes(self) -> list[str] | None:
@@ -77,6 +81,9 @@ class Loader(feedline.Loader):
     data-parallel process group, or that dimension of a device mesh: the data is sharded over its
     ranks alone.
     """
+
+    prefetch_factor: int | None = None
+    """As in a DataLoader with no workers. `accelerate.skip_first_batches` reads it."""
 
     def __init__(
         self,
@@ -134,7 +141,9 @@ class Loader(feedline.Loader):
 
     @property
     def batch_sampler(self) -> Any:
-        """The `batch_sampler` argument, the `sampler` argument grouped into batches, or None."""
+        """The batches as lists of indices into `dataset`, or None if samples come one by one."""
+        if self._batch_sampler is None and self.recipe.batch_size is not None:
+            return BatchSamplerView(self)
         return self._batch_sampler
 
     @property
