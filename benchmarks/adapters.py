@@ -22,6 +22,7 @@ FACTORIES = {
     "torch": ("feedline.torch", "Loader"),
     "tensorflow": ("feedline.tensorflow", "dataset"),
     "mindspore": ("feedline.mindspore", "dataset"),
+    "jax": ("feedline.jax", "Loader"),
     # Last, because MindSpore does not load after it.
     "paddle": ("feedline.paddle", "Loader"),
 }

@@ -13,9 +13,10 @@ from .manual import PAGES, blocks_of, compiled
 
 # One process for each framework: they take long to import, and not all can share one.
 PROCESSES = {
-    "torch": ["README.md", "docs/pytorch.md"],
+    "torch": ["README.md", "docs/pytorch.md", "docs/transformers.md"],
     "tensorflow": ["docs/tensorflow.md"],
     "mindspore": ["docs/mindspore.md"],
+    "jax": ["docs/jax.md"],
     "paddle": ["docs/paddle.md"],
 }
 PROCESSES["numpy"] = [page for page in PAGES if not any(page in p for p in PROCESSES.values())]

@@ -43,6 +43,7 @@ _FRAMEWORKS = (
     "tensorflow",
     "tensorflow-cpu",
     "mindspore",
+    "jax",
     "paddlepaddle",
     "paddlepaddle-gpu",
 )

@@ -1,0 +1,5 @@
+"""Feedline for JAX."""
+
+from feedline.jax._loader import Loader
+
+__all__ = ["Loader"]
