@@ -30,7 +30,7 @@ from feedline_protocol.errors import ProtocolError
 from feedline_protocol.finishing import Finishing
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
-from feedline_protocol.ops import Decode
+from feedline_protocol.ops import Decode, Text
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.selection import Selection, select
 
@@ -114,10 +114,7 @@ class BatchBuilder:
         self.info = self._schema.dataset_info(source)
         warnings = self.info.warnings + self.data_warnings.inspect(self._fields, survey)
         self.info = msgspec.structs.replace(self.info, warnings=warnings)
-        tables = source.table_columns
-        if digests := [tables[name].digest for name in sorted({*self._source_columns} & {*tables})]:
-            digest = short_digest(" ".join([source.content_digest, *digests]).encode())
-            self.info = msgspec.structs.replace(self.info, content_digest=digest)
+        self._add_table_columns_to_info()
         if any(isinstance(op, Decode) and op.reduced for _, op in self._decode_groups):
             self._warn_unless_engine_reduces()
         self._finishers: dict[str, Finisher] = {}
@@ -148,6 +145,19 @@ class BatchBuilder:
         self._fields.append(field)
         if field.column and field.decode_op:
             self._decode_groups.setdefault((field.column, field.decode_op), []).append(field)
+
+    def _add_table_columns_to_info(self) -> None:
+        """A table's further columns count as content only if the recipe reads them."""
+        known, info = self._source.table_columns, self.info
+        if columns := {name: known[name] for name in sorted(self._source_columns) if name in known}:
+            digests = [info.content_digest, *(column.digest for column in columns.values())]
+            as_text = {field.column for field in self._fields if field.spec.has(Text)}
+            warnings = [c.warning for name, c in columns.items() if name not in as_text]
+            self.info = msgspec.structs.replace(
+                info,
+                content_digest=short_digest(" ".join(digests).encode()),
+                warnings=(*info.warnings, *filter(None, warnings)),
+            )
 
     def _warn_unless_engine_reduces(self) -> None:
         if not self._engine.reduces_jpegs:

@@ -89,6 +89,8 @@ class TableColumn(NamedTuple):
     digest: str
     """A hash of the values. A source's own digests leave them out, so that editing a column
     affects only the recipes that read it."""
+    warning: str = ""
+    """For a recipe that reads the column."""
 
 
 class Source(ABC):

@@ -1,6 +1,7 @@
 """A table's further columns, such as captions and weights, stored in a few flat arrays each."""
 
 import contextlib
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,12 +26,14 @@ class StoredColumn:
     offsets: Ids | None = None
     """Where each row starts in `values`, and where the last ends. None for rows of one shape."""
     missing: NDArray[np.bool_] | None = None
+    stray_text: str | None = None
+    """A value because of which a column of mostly numbers is text."""
 
     @classmethod
     def from_bytes(cls, dtype: str, rows: Iterable[bytes]) -> "StoredColumn":
-        blob = bytearray()
-        ends = np.fromiter((blob.extend(row) or len(blob) for row in rows), np.int64)
-        return cls(dtype, np.frombuffer(blob, np.uint8), np.concatenate([[0], ends]))
+        blob = io.BytesIO()
+        sizes = np.fromiter(itertools.chain([0], map(blob.write, rows)), np.int64)
+        return cls(dtype, np.frombuffer(blob.getbuffer(), np.uint8), sizes.cumsum(out=sizes))
 
     def take(self, ids: Ids) -> Column:
         rows: Column
@@ -93,7 +96,8 @@ def _store_present(rows: list[Any]) -> StoredColumn:
             encode = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist()).encode
             return StoredColumn.from_bytes("object", map(encode, rows))
     texts = (str(row).encode(errors="surrogatepass") for row in rows)
-    return StoredColumn.from_bytes("str", texts)
+    stray = next((row for row in rows if isinstance(row, str)), None) if len(types) > 1 else None
+    return replace(StoredColumn.from_bytes("str", texts), stray_text=stray)
 
 
 def exact_numbers(values: list[Any]) -> NDArray[Any] | None:

@@ -17,7 +17,7 @@ from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 7
+INDEX_VERSION = 8
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
 
 _COLUMN_PARTS = ("values", "offsets", "missing")
@@ -87,8 +87,9 @@ class Metadata(msgspec.Struct, frozen=True):
     """The version of each list file or folder that the index was built from."""
     table_columns: dict[str, TableColumn]
     layout: str
-    unlisted: tuple[str, ...]
-    """The headings of the paths and labels. They can be read, but `columns()` leaves them out."""
+    aliases: dict[str, int | None]
+    """The headings of the paths (None) and labels (the position in a label, or -1 for all of
+    it). They can be read, but `columns()` leaves them out."""
     labels_are_sets: bool
 
 
@@ -136,7 +137,7 @@ def build_index(
     *,
     columns: Mapping[str, StoredColumn] | None = None,
     layout: str = "",
-    unlisted: Sequence[str] = (),
+    aliases: Mapping[str, int | None] | None = None,
 ) -> FileIndex:
     # Checkpoints store the listing digest, so what is hashed must never change.
     hashed: list[bytes | memoryview] = [names.digest()]
@@ -165,7 +166,13 @@ def build_index(
                 arrays[f"{part} {name}"] = array = np.ascontiguousarray(array)
                 column_hash.update(f"{part} {array.dtype} {array.shape}".encode())
                 column_hash.update(array.reshape(-1).view(np.uint8).data)
-        described[name] = TableColumn(column.dtype, column_hash.hexdigest())
+        warning = (
+            f"The column {name!r} looks like numbers, but is read as text because of "
+            f"{column.stray_text!r:.80}. Write plain numbers, or give its field the op Text()"
+        )
+        described[name] = TableColumn(
+            column.dtype, column_hash.hexdigest(), warning if column.stray_text else ""
+        )
     metadata = Metadata(
         listing_digest=short_digest(*hashed),
         classes=classes,
@@ -176,7 +183,7 @@ def build_index(
         versions=versions,
         table_columns=described,
         layout=layout,
-        unlisted=tuple(name for name in unlisted if name not in built_in),
+        aliases={name: at for name, at in (aliases or {}).items() if name not in built_in},
         labels_are_sets=labels is not None and labels.are_sets,
     )
     arrays["summary"] = np.frombuffer(msgspec.msgpack.encode(metadata), np.uint8)

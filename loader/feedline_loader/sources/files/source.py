@@ -43,7 +43,7 @@ _MISSING_COLUMN_HINTS = {
 
 
 def _describe(index: FileIndex) -> str:
-    names = [name for name in index.columns if name not in index.metadata.unlisted]
+    names = [name for name in index.columns if name not in index.metadata.aliases]
     others = ", ".join(f"{name} ({index.columns[name].dtype})" for name in names)
     return f"{index.metadata.layout} {f'Other columns: {others}.' if others else ''}".strip()
 
@@ -86,8 +86,8 @@ class FileSource(Source):
         self._columns = [*columns, "path"]
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
-        self._columns += [name for name in index.columns if name not in index.metadata.unlisted]
-        self._readable = {*self._columns, *index.metadata.unlisted}
+        self._columns += [name for name in index.columns if name not in index.metadata.aliases]
+        self._readable = {*self._columns, *index.metadata.aliases}
         self.layout = _describe(index)
         if not trees:  # The paths come from the user, not from a scan, so they may be wrong.
             self._check_first_paths()
@@ -118,11 +118,10 @@ class FileSource(Source):
                 self._read_masks(ids, rows)
             elif column in self.index.columns:
                 rows.columns[column] = self.index.columns[column].take(ids)
-            elif column == "path" or column in self.index.metadata.unlisted:
+            elif column == "path" or self.index.metadata.aliases.get(column, 0) is None:
                 rows.columns[column] = [display_name(name) for name in self.names(ids)]
             elif self.index.labels is not None:
-                labels = self.index.labels.take(ids)
-                rows.columns[column] = labels if column == "label" else self._class_names(labels)
+                rows.columns[column] = self._from_labels(column, self.index.labels.take(ids))
         if self._watch and "image" in columns:
             # Check after reading, so that folders swapped during the read are noticed too.
             self._watch.check()
@@ -206,6 +205,14 @@ class FileSource(Source):
         rows.columns[column], rows.image_sizes[column] = read_files(
             paths, self._mean_sizes[column], context.roots, context.limits, errors
         )
+
+    def _from_labels(self, column: str, labels: Column) -> Column:
+        """The column `label` or `class_name`, or the table's column that they were made from."""
+        if (position := self.index.metadata.aliases.get(column)) is None:
+            return labels if column == "label" else self._class_names(labels)
+        if isinstance(labels, np.ndarray) and labels.ndim == 2 and position >= 0:
+            labels = labels[:, position]
+        return self._class_names(labels) if self.labels_are_names else labels
 
     def _class_names(self, labels: Column) -> list[str]:
         classes = self.classes or ()

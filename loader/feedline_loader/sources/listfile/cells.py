@@ -1,8 +1,10 @@
 """Gives a column of text cells its type: booleans, integers, floats or text."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ _TYPES: list[tuple[re.Pattern[str], Callable[[str], Any], type]] = [
     (re.compile("true|false", re.IGNORECASE), lambda text: text.lower() == "true", np.bool_),
 ]
 _DECIMAL_COMMA = re.compile(_FLOAT.replace(r"\.", ","))
+_LOOSE_NUMBER = re.compile(r"[-+]?\d+([,.'\s]\d{3})*([,.]\d+)?([eE][-+]?\d+)?")
+_CELLS_PROBED = 1000
 
 
 class Cells:
@@ -44,20 +48,25 @@ class Cells:
             comma = (_DECIMAL_COMMA, lambda text: float(text.replace(",", ".")), np.float64)
             is_unclear = self._all_match(INTEGER_WITH_THOUSANDS)
             types = [*(_TYPES[:2] if is_unclear else _TYPES), comma]
-        has_values = any(text.lower() not in MISSING_VALUES for text in self)
-        for pattern, parse, dtype in types if has_values or not any(self) else ():
-            if self._all_match(pattern):
-                missing = np.fromiter((text.lower() in MISSING_VALUES for text in self), np.bool_)
-                values: Any = np.zeros(len(missing), dtype)
-                present = itertools.compress(self, (~missing).data)
-                try:
-                    values[~missing] = np.fromiter(map(parse, present), dtype)
-                except OverflowError:
-                    continue
-                return StoredColumn(
-                    values.dtype.name, values, None, missing if missing.any() else None
-                )
-        return StoredColumn.from_bytes("str", map(str.encode, self))
+        if not any(self) or any(text.lower() not in MISSING_VALUES for text in self):
+            for pattern, parse, dtype in types:
+                with contextlib.suppress(OverflowError):
+                    if self._all_match(pattern):
+                        return self._parse(parse, dtype)
+        first = list(itertools.islice(filter(None, self), _CELLS_PROBED))
+        is_numeric = sum(bool(_LOOSE_NUMBER.fullmatch(text)) for text in first) > len(first) / 2
+        strays = (t for t in self if t and not (t.isdecimal() or re.fullmatch(_FLOAT, t)))
+        column = StoredColumn.from_bytes("str", map(str.encode, self))
+        return replace(column, stray_text=next(strays, None) if is_numeric else None)
+
+    def _parse(self, parse: Callable[[str], Any], dtype: type) -> StoredColumn:
+        values, gaps = [], []
+        for texts in (chunk.split("\0") for chunk in self.chunks):
+            parsed = {t: parse(t) for t in set(texts) if t.lower() not in MISSING_VALUES}
+            values.append(np.fromiter(map(parsed.get, texts, itertools.repeat(0)), dtype))
+            gaps.append(~np.fromiter(map(parsed.__contains__, texts), np.bool_))
+        missing = np.concatenate(gaps) if any(map(np.any, gaps)) else None
+        return StoredColumn(np.dtype(dtype).name, np.concatenate(values), None, missing)
 
     def _all_match(self, pattern: re.Pattern[str]) -> bool:
         return all(

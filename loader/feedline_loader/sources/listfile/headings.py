@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
+from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.listfile.lines import is_number
 from feedline_protocol.errors import SourceError
 
@@ -52,8 +53,8 @@ def label_columns(
     flags = all(is_number(value) and float(value) in (-1, 0, 1) for value in values)
     is_clear = len(chosen) == 1 or numbered or flags
     if is_metadata and not named:
-        has_sentences = any(value.count(" ") > 2 for value in values)
-        return tuple(chosen) if is_clear and not has_sentences else ()
+        is_other = any(v.count(" ") > 2 or v.startswith("[") or is_image_name(v) for v in values)
+        return tuple(chosen) if is_clear and not is_other else ()
     if not is_clear:
         headings = tuple(header[i] for i in chosen)
         raise SourceError(

@@ -15,7 +15,8 @@ _JSON_START = re.compile(r"""\s*(\[\s*$|(\[\s*)?\{\s*(["']|$))""")
 
 
 def is_json(head: list[Line]) -> bool:
-    return any(_JSON_START.match(text) for _, text in head[:1])
+    first = next((text for _, text in head if not text.startswith(("#", "//", "```"))), "")
+    return bool(_JSON_START.match(first))
 
 
 def as_csv(head: list[Line], title: str) -> list[Line]:

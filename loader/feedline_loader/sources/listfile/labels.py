@@ -38,7 +38,7 @@ class LabelParser:
     def __init__(self, layout: Layout, is_json: bool) -> None:
         self.warnings: list[str] = []
         self._spec, self._layout = layout.spec, layout
-        self._cells = Cells()
+        self.cells = Cells()
         self._counts = array("i")
         self._lines = array("I")
         self._are_names = is_json or self._spec.label_from == "folder"
@@ -46,7 +46,7 @@ class LabelParser:
 
     def extend(self, samples: Samples) -> None:
         if samples.labels:
-            self._cells.chunks.append(unicodedata.normalize("NFC", "\0".join(samples.labels)))
+            self.cells.chunks.append(unicodedata.normalize("NFC", "\0".join(samples.labels)))
         self._counts.extend(samples.label_counts)
         self._lines.extend(samples.lines)
         self._are_names &= not samples.has_numbers
@@ -54,7 +54,7 @@ class LabelParser:
 
     def parse(self) -> tuple[Labels | None, tuple[str, ...] | None]:
         """The labels and the class names."""
-        if not self._cells.chunks:
+        if not self.cells.chunks:
             return None, self._spec.classes
         counts = np.frombuffer(self._counts, np.int32)
         self._check_counts(counts)
@@ -70,14 +70,14 @@ class LabelParser:
     def _replace_missing(self, value: float | str) -> NDArray[np.bool_] | None:
         """Replace the missing labels by a name. A number is no class name, and need not be in
         `classes`, so another label stands in for it, and the result says where to restore it."""
-        are_numbers = not isinstance(value, str) and any(map(is_number, self._cells))
+        are_numbers = not isinstance(value, str) and any(map(is_number, self.cells))
         markers = MISSING_VALUES if are_numbers else {""}
-        missing = np.fromiter((text.lower() in markers for text in self._cells), np.bool_)
-        present = (text for text in self._cells if text.lower() not in markers)
+        missing = np.fromiter((text.lower() in markers for text in self.cells), np.bool_)
+        present = (text for text in self.cells if text.lower() not in markers)
         fill = value if isinstance(value, str) else next(present, str(value))
-        self._cells.chunks = [
+        self.cells.chunks = [
             "\0".join(fill if text.lower() in markers else text for text in chunk.split("\0"))
-            for chunk in self._cells.chunks
+            for chunk in self.cells.chunks
         ]
         return None if isinstance(value, str) else missing
 
@@ -85,13 +85,13 @@ class LabelParser:
         spec, classes = self._spec, self._spec.classes
         as_names = spec.label_type == "name" or (
             spec.label_type is None
-            and (self._are_names or (classes and set(classes).issuperset(self._cells)))
+            and (self._are_names or (classes and set(classes).issuperset(self.cells)))
         )
         if not as_names and (numbers := self._parse_numbers()) is not None:
             labels = check_numeric(Labels.from_flat(numbers, counts), classes, self._locate_label)
             self._check_row_numbers(labels.values)
             return labels, classes or self._multi_hot_class_names(labels)
-        names, codes = factorize(self._cells)
+        names, codes = factorize(self.cells)
         if not as_names:
             self._check_names(names, codes, counts.max() > 1)
             self._check_several_names(codes, counts)
@@ -146,10 +146,10 @@ class LabelParser:
             )
 
     def _try_parse(self, parse: Callable[[str], float], dtype: type) -> NDArray[Any] | None:
-        if any("_" in chunk for chunk in self._cells.chunks):
+        if any("_" in chunk for chunk in self.cells.chunks):
             return None  # Python would read the name 1_2 as twelve.
         try:
-            return np.fromiter(map(parse, self._cells), dtype)
+            return np.fromiter(map(parse, self.cells), dtype)
         except (ValueError, OverflowError):
             return None
 
@@ -165,7 +165,7 @@ class LabelParser:
         if floats is None:
             if label_type is None:
                 return None
-            invalid = np.array([not is_number(clean(text)) for text in self._cells])
+            invalid = np.array([not is_number(clean(text)) for text in self.cells])
         elif label_type == "float":
             return floats.astype(np.float32)
         else:
@@ -177,17 +177,18 @@ class LabelParser:
                 return floats.astype(np.float32)
             invalid = ~(whole if label_type else exact)
         position = int(invalid.argmax())
-        text = next(itertools.islice(self._cells, position, None))
+        text = next(itertools.islice(self.cells, position, None))
         raise SourceError(
             f"{self._locate_label(position)}: the label {text!r} is not a usable "
             f"{label_type or 'number'}. Correct it, or pass label_type= ('int', 'float' or 'name')"
+            + (", or missing_label= with its value" if text.lower() in MISSING_VALUES else "")
         )
 
     def _check_thousands(self) -> None:
         """Reject labels like 1.200 among small integers: in a list with semicolons as delimiters,
         that often means 1200."""
-        if all(map(INTEGER_WITH_THOUSANDS.fullmatch, self._cells)):
-            position, text = next((i, t) for i, t in enumerate(self._cells) if "." in t)
+        if all(map(INTEGER_WITH_THOUSANDS.fullmatch, self.cells)):
+            position, text = next((i, t) for i, t in enumerate(self.cells) if "." in t)
             raise SourceError(
                 f"{self._locate_label(position)}: the point in {text!r} may separate thousands. "
                 "If so, remove it; if not, pass label_type='float'"
@@ -236,5 +237,5 @@ class LabelParser:
         has_gaps = numeric.any() and all(word.lower() in MISSING_VALUES for word in words)
         if has_gaps or numeric[codes].mean() >= (0.25 if multi_label else 0.5):
             hint = "Pick a column with label_column=" if multi_label else "Fix or remove the line"
-            hint += ", or pass missing_label= with its value" * has_gaps
+            hint += ", or pass missing_label= with its value" if has_gaps else ""
             raise label_error(f"is not a number, although other labels are. {hint}")

@@ -56,7 +56,9 @@ class Layout:
         header = self.header or []
         names = {i: str(i) for i in range(max(self.width, len(header)))}
         names |= {i: name for i, name in enumerate(header) if name and header.index(name) == i}
-        used = {i for i in self.label_columns if names[i] in (str(i), "label")} | {self.mask}
+        used = {self.mask, *self.label_columns}
+        if self.spec.label_from or self.spec.label_separator:  # The label is not the whole cell.
+            used -= {i for i in self.label_columns if names[i] not in (str(i), "label")}
         if not self.rule.template:
             used.add(self.rule.column % self.width)
         return {i: name for i, name in names.items() if i not in used}
@@ -145,6 +147,9 @@ def find_layout(
 def _find_header(rows: list[Row], width: int, rule: PathRule, spec: ListFile) -> list[str] | None:
     """The last of the rows above the samples, unless it is a title (free text)."""
     above = rows[-1][1]
+    # A row of units may follow the header.
+    headers = [c for _, c in rows[-2:] if len(c) == width and rule.cell(c) and _is_header(c, rule)]
+    above = headers[-1] if headers and width > 1 and len(above) <= width else above
     given = spec.label_column if isinstance(spec.label_column, tuple) else (spec.label_column,)
     wanted = [name for name in (spec.path_column, *given) if isinstance(name, str)]
     is_certain = spec.header or any(position_of(name, above) is not None for name in wanted)

@@ -21,7 +21,12 @@ from feedline_loader.sources.listfile.cells import Cells
 from feedline_loader.sources.listfile.labels import LabelParser
 from feedline_loader.sources.listfile.layout import METADATA_FILES, Layout, find_layout, split_rows
 from feedline_loader.sources.listfile.lines import Line, read_lines
-from feedline_loader.sources.listfile.paths import PathRule, find_path_rule, normalize_paths
+from feedline_loader.sources.listfile.paths import (
+    PathRule,
+    find_path_rule,
+    normalize_paths,
+    split_head,
+)
 from feedline_loader.sources.listfile.samples import read_samples
 from feedline_loader.sources.listfile.template import suggest_template
 from feedline_loader.storage.object_store.client import map_concurrently
@@ -66,6 +71,7 @@ def find_metadata(spec: Auto, context: SourceContext) -> ListFile | None:
             folders = [f for f in context.roots.listdir(folder).folders if not is_junk(f)]
             return ListFile(
                 os.path.join(spec.path, name),
+                path_column="file_name",
                 label_from="folder" if len(folders) > 1 and not has_labels else None,
                 split=spec.split,
                 classes=spec.classes,
@@ -118,9 +124,12 @@ def _read_list(
         for name, texts in cells.items()
         if any(texts) or not name.isdecimal()
     }
-    header = dict(enumerate(layout.header or ()))
-    aliases = [] if layout.rule.template else [layout.rule.column % layout.width]
-    aliases += layout.label_columns if labels else []
+    aliases = _aliases(layout, has_labels=labels is not None)
+    if labels and not labels.are_names and labels.values.shape == (names.count,):
+        # As a label, the code 007 is 7. Under its own heading it keeps its type.
+        for name, position in aliases.items():
+            if position is not None and not headings.LABEL.fullmatch(headings.normalize(name)):
+                columns.setdefault(name, label_parser.cells.typed(layout.rule.delimiter))
     return build_index(
         names,
         masks if masks.count else None,
@@ -130,8 +139,19 @@ def _read_list(
         versions,
         columns=columns,
         layout=_describe(layout, is_json, has_labels=labels is not None),
-        unlisted=[header[i] for i in aliases if header.get(i)],
+        aliases=aliases,
     )
+
+
+def _aliases(layout: Layout, *, has_labels: bool) -> dict[str, int | None]:
+    positions: dict[int, int | None] = {}
+    if has_labels:
+        columns = layout.label_columns
+        positions = {column: i if len(columns) > 1 else -1 for i, column in enumerate(columns)}
+    if not layout.rule.template:
+        positions[layout.rule.column % layout.width] = None
+    header = dict(enumerate(layout.header or ()))
+    return {header[i]: position for i, position in positions.items() if header.get(i)}
 
 
 def _probe(
@@ -146,7 +166,7 @@ def _probe(
 
     @functools.lru_cache(maxsize=4096)
     def exists(name: str) -> bool:
-        path = name.replace("\\", "/").encode(errors="replace")
+        path = name.replace("\\", "/").replace("\0", "?").encode(errors="replace")
         return is_file(context.roots, path if is_url(path) else os.path.join(bytes(folder), path))
 
     if not head:
@@ -157,7 +177,12 @@ def _probe(
     if is_url(folder) or any("://" in text for _, text in head):
         # Each lookup in an object store is slow, so collect the names and look them up at once.
         wanted: set[str] = set()
-        find_path_rule(head, spec, lambda name: wanted.add(name) or is_image_name(name))
+
+        def record_name(name: str) -> bool:
+            wanted.add(name)
+            return is_image_name(name)
+
+        find_path_rule(head, spec, record_name)
         map_concurrently(exists, list(wanted))
     if (rule := find_path_rule(head, spec, exists)) is None:
         raise SourceError(
@@ -169,19 +194,20 @@ def _probe(
     if rows and not any(map(exists, paths)):
         if spec.root is not None and any(exists(f"./{path}") for path in paths):
             prefix = "./"  # As in Places365, whose paths start with a slash.
-        elif hint := _path_hint(rows, rule, folder, spec, context):
+        elif hint := _path_hint(head, rule, folder, spec, context):
             raise SourceError(f"{title}: none of the first paths is a file. To find them, {hint}")
     return find_layout(head, spec, rule, title, is_json), prefix
 
 
 def _path_hint(
-    rows: list[list[str]], rule: PathRule, folder: Path, spec: ListFile, context: SourceContext
+    head: list[Line], rule: PathRule, folder: Path, spec: ListFile, context: SourceContext
 ) -> str | None:
     # Lists often have a folder of their own, such as ImageSets/Main.
     starts = [folder] if spec.root is not None else [folder, *folder.parents[:2]]
+    rows = [list(map(str.strip, line[2])) for line in split_head(head, rule.delimiter)]
     template = suggest_template(rows, starts, context.roots, rule.exists)
     root, brace, rest = (template or "").partition("{")
-    if re.fullmatch(r"\w+}", rest) and not rule.template and any(map(rule.names_a_file, rows)):
+    if re.fullmatch(r"\w+}", rest) and not rule.template:
         return f"pass root={os.path.normpath(folder / root)!r}"
     return f"pass path_template={template!r}" if brace else None
 

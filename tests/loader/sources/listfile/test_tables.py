@@ -1,0 +1,248 @@
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from feedline_protocol.errors import RecipeError, SourceError
+from feedline_protocol.sources import Auto, Items, ListFile
+from support.file_sources import column, open_local, touch
+
+PATHS = ["x/a.jpg", "b.PNG"]
+
+
+@pytest.fixture
+def listed(data):
+    touch(data, *PATHS)
+
+    def listed(text, **options):
+        (data / "list").write_text(text, "utf-8")
+        return open_local(ListFile("list", **options), data)
+
+    return listed
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "values"),
+    [
+        ("20240001", "-3", [20240001, -3]),
+        ("9007199254740993", "1", [2**53 + 1, 1]),
+        (str(2**64 - 1), "1", [2**64 - 1, 1]),
+        (str(2**64), "1", [str(2**64), "1"]),
+        ("9007199254740993", "0.5", ["9007199254740993", "0.5"]),
+        ("0.1", "2e3", [0.1, 2000.0]),
+        ("007", "12", ["007", "12"]),
+        ("+4420", "12", ["+4420", "12"]),
+        ("1_0", "12", ["1_0", "12"]),
+        ("True", "FALSE", [True, False]),
+        ("", "20240001", [None, [20240001]]),
+        ("NA", "1.5", [None, [1.5]]),
+        ("NA", "None", ["NA", "None"]),
+        ("", '"猫, ""asleep""\non a mat"', ["", '猫, "asleep"\non a mat']),
+    ],
+)
+@pytest.mark.parametrize("copies", [1, 100])
+def test_a_column_gets_the_first_type_that_fits_every_cell(listed, first, second, values, copies):
+    source = listed("file,label,v\n" + f"x/a.jpg,0,{first}\nb.PNG,1,{second}\n" * copies)
+    assert repr(column(source, "v")) == repr(values * copies)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "values"),
+    [
+        ("file;label;v\nx/a.jpg;0;0,5\nb.PNG;1;2", "v", [0.5, 2.0]),
+        ("file;label;v\nx/a.jpg;0;1.200\nb.PNG;1;2", "v", ["1.200", "2"]),
+        ('file\ttext\nx/a.jpg\t"Hi" she said\nb.PNG\tb', "text", ['"Hi" she said', "b"]),
+        ("file,label,w\n,,kg\nx/a.jpg,0,5\nb.PNG,1,6", "w", [5, 6]),
+        ("12 0 x/a.jpg\n5 1 b.PNG", "0", [12, 5]),
+        ("file,zip\nx/a.jpg,007\nb.PNG,12", "zip", ["007", "12"]),
+        ("file,breed\nx/a.jpg,pug\nb.PNG,cur", "breed", ["pug", "cur"]),
+        ("file,breed\nx/a.jpg,pug\nb.PNG,cur", "file", PATHS),
+        ("file,hat,beard\nx/a.jpg,1,0\nb.PNG,1,1", "beard", [0, 1]),
+        ("file,label,path\nx/a.jpg,0,up\nb.PNG,1,down", "table.path", ["up", "down"]),
+        ('{"f": "x/a.jpg", "label": 0}\n{"f": "b.PNG", "label": 1, "v": "7"}', "v", [None, "7"]),
+    ],
+)
+def test_every_column_can_be_read(listed, text, name, values):
+    assert repr(column(listed(text), name)) == repr(values)
+
+
+def test_the_layout_and_the_columns_say_what_was_understood(listed):
+    source = listed("Survey\nfile,class,weight,note\nx/a.jpg,cat,0.5,hi\nb.PNG,dog,2,ho")
+    assert source.columns() == ["image", "path", "label", "class_name", "weight", "note"]
+    assert source.layout == (
+        "A list with the delimiter ',' and a header on line 2. Paths: column 'file'. "
+        "Labels: column 'class'. Other columns: weight (float64), note (str)."
+    )
+
+
+CELEBA = "2\nBald Smiling Young\nx/a.jpg -1  1 -1\nb.PNG  1 -1 -1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "labels", "classes"),
+    [
+        (CELEBA, {}, [[-1, 1, -1], [1, -1, -1]], ("Bald", "Smiling", "Young")),
+        (CELEBA, {"label_column": "Smiling"}, [1, -1], None),
+        (CELEBA, {"label_column": "Smiling", "skip_lines": 1, "header": True}, [1, -1], None),
+        ("FILE,SPECIES,AGE\nx/a.jpg,1,5\nb.PNG,0,6", {"label_column": "species"}, [1, 0], None),
+        ("file,x,y,w,h,class\nx/a.jpg,1,2,3,4,7\nb.PNG,1,2,3,4,8", {}, [7, 8], None),
+        ("x,y\nx/a.jpg,7\nb.PNG,8", {}, [7, 8], None),
+        ("file,caption\nx/a.jpg,A cat\nb.PNG,", {}, None, None),
+        ("f,a,b\nx/a.jpg,1.0,\nb.PNG,,-1.0", {"missing_label": 0}, [[1, 0], [0, -1]], ("a", "b")),
+        ("x/a.jpg,1,\nb.PNG,,1", {"missing_label": 0.5}, [[1.0, 0.5], [0.5, 1.0]], None),
+        ("x/a.jpg 4\nb.PNG", {"missing_label": -1}, [4, -1], None),
+        ("x/a.jpg,4\nb.PNG,NA", {"missing_label": -1}, [4, -1], None),
+        ("x/a.jpg,cat\nb.PNG,", {"missing_label": -1}, [0, -1], ("cat",)),
+        ("x/a.jpg,cat\nb.PNG,", {"missing_label": "bare"}, [1, 0], ("bare", "cat")),
+        ("x/a.jpg,1\nb.PNG,", {"missing_label": -1, "classes": ("a", "b")}, [1, -1], ("a", "b")),
+        (
+            '{"f": "x/a.jpg", "y": 3.0}\n{"f": "b.PNG", "y": NaN}',
+            {"missing_label": 0},
+            [3, 0],
+            None,
+        ),
+        ('{"f": "x/a.jpg", "y": "007"}\n{"f": "b.PNG", "y": "1"}', {}, [0, 1], ("007", "1")),
+        (
+            '{"f": "x/a.jpg", "y": ["b", "a"]}\n{"f": "b.PNG", "y": []}',
+            {},
+            [[1, 0], []],
+            ("a", "b"),
+        ),
+        ('{"y": true, "f": "x/a.jpg"}\n\n{"f": "b.PNG", "y": false}', {}, [1, 0], None),
+    ],
+)
+def test_the_labels_of_a_table(listed, text, options, labels, classes):
+    source = listed(text, **options)
+    found = column(source, "label") if source.require("label", optional=True) else None
+    assert (column(source, "path"), repr(found), source.classes) == (PATHS, repr(labels), classes)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("2\nimage_id x_1 y_1 width height\nx/a.jpg 5 6 7 8", "('x_1', 'y_1', 'width', 'height')"),
+        ("file,x,y,w,h,breed\nx/a.jpg,5,6,7,8,pug", "('x', 'y', 'w', 'h', 'breed')"),
+        ("file,a,b\nx/a.jpg,1,\nb.PNG,0,1", "missing_label="),
+        ("x/a.jpg,n01 85 1 499 272", "label_from='first_word'"),
+        ('{"f": "x/a.jpg"}\n{"f": "b.PNG"', 'line 2: \'{"f": "b.PNG"\' is not one whole JSON'),
+        ('[{"f": "x/a.jpg"}]', "lines=True"),
+        ('{"f": "x/a.jpg"}\n{"f": null}', "line 2: there is no image path"),
+        ('{"f": "x/a.jpg"}\n{"f": "\\u0000"}', "line 2: there is no image path"),
+        ('{"f": "x/a.jpg", "boxes": [[1, 2]]}', "label_column="),
+    ],
+)
+def test_an_unclear_table_is_refused(listed, text, message):
+    with pytest.raises(SourceError, match=re.escape(message)):
+        listed(text)
+
+
+def test_row_numbers_as_labels_get_a_warning(listed, data):
+    touch(data, "y/c.jpg")
+    (warning,) = listed("1 x/a.jpg\n2 y/c.jpg").warnings
+    assert "label_from='folder'" in warning
+    assert not listed("1 x/a.jpg\n2 y/c.jpg", label_column=0).warnings
+    assert column(listed("1 x/a.jpg\n2 y/c.jpg", label_from="folder"), "class_name") == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "template", "options", "paths", "labels"),
+    [
+        ("id,breed\n0a,pug\n1b,cur", "../train/{id}.jpg", {}, "train/0a train/1b", [1, 0]),
+        (
+            "pie/10\negg/11",
+            "../im/{0}.jpg",
+            {"label_from": "folder"},
+            "im/pie/10 im/egg/11",
+            [1, 0],
+        ),
+        ("000012 -1\n000017  1", "../JPEG/{0}.jpg", {}, "JPEG/000012 JPEG/000017", [-1, 1]),
+        (
+            "ImageId,PredictionString\nv_1,n03 85 1 499 272 \nv_2,n01 1 2 3 4 n01 5 6 7 8 ",
+            "../a/b/val/{ImageId}.jpg",
+            {"label_from": "first_word"},
+            "a/b/val/v_1 a/b/val/v_2",
+            [1, 0],
+        ),
+        (
+            "subject,classname,img\np2,c1,i1.jpg\np2,c0,i2.jpg",
+            "../train/{classname}/{img}",
+            {},
+            "train/c1/i1 train/c0/i2",
+            [1, 0],
+        ),
+        ('{"id": 7, "y": 4}\n{"id": 8, "y": 5}', "../im/{id}.jpg", {}, "im/7 im/8", [4, 5]),
+    ],
+)
+def test_the_error_suggests_the_template_that_works(data, text, template, options, paths, labels):
+    files = [f"{path}.jpg" for path in paths.split()]
+    touch(data, *files, "meta/list")
+    (data / "meta/list").write_text(text)
+    with pytest.raises(SourceError, match=re.escape(f"pass path_template={template!r}")):
+        open_local(ListFile("meta/list"), data)
+    source = open_local(ListFile("meta/list", path_template=template, **options), data)
+    assert column(source, "image") == [file.encode() for file in files]
+    assert column(source, "label") == labels
+
+
+def test_a_template_pads_numbers_and_keeps_samples_whose_files_are_missing(listed, data):
+    touch(data, "0012.jpg")
+    source = listed("id,label\n3,1\n4,1\n12,0", path_template="{ID:04d}.jpg")
+    assert column(source, "path") == ["0003.jpg", "0004.jpg", "0012.jpg"]
+    assert column(source, "id") == [3, 4, 12]
+    with pytest.raises(SourceError, match="The first line is 'id,label'"):
+        listed("id,label\n12,0", path_template="{name}.jpg")
+
+
+@pytest.mark.parametrize("template", ["a.jpg", "{}.jpg", "{0", "{0!r}", "{0:>999999999}"])
+def test_a_malformed_template_is_refused_with_the_recipe(template):
+    with pytest.raises(RecipeError, match="path_template"):
+        ListFile("list", path_template=template)
+
+
+def test_paths_with_a_leading_slash_are_found_under_root(listed, data):
+    assert column(listed("/x/a.jpg 0\n/b.PNG 1", root="."), "path") == PATHS
+    assert column(listed(f"{data}/b.PNG 1", root="x"), "image") == [b"b.PNG"]
+
+
+def test_a_utf8_list_is_read_in_another_locale(data):
+    touch(data, "猫/1.jpg")
+    (data / "list").write_text("猫/1.jpg,0", "utf-8")
+    code = (
+        "import pathlib, sys; from support.file_sources import *\n"
+        "from feedline_protocol.sources import ListFile\n"
+        "source = open_local(ListFile('list'), pathlib.Path(sys.argv[1]))\n"
+        "print(sys.getfilesystemencoding(), column(source, 'image')[0].hex())"
+    )
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", code, data], env=os.environ | locale)
+    assert output.decode().split() == ["ascii", "猫/1.jpg".encode().hex()]
+
+
+def test_further_columns_are_cached_and_leave_the_digests_alone(listed, data):
+    plain = listed("file,label\n" + "x/a.jpg,1\n" * 20_000)
+    listed("file,label,w,note\n" + "".join(f"x/a.jpg,1,{n},n{n}\n" for n in range(20_000)))
+    again = open_local(ListFile("list"), data, progress=lambda *report: pytest.fail("read again"))
+    rows = again.read(np.array([19_999, 3]), ["w", "note"]).columns
+    assert (rows["w"].tolist(), rows["note"]) == ([19_999, 3], ["n19999", "n3"])
+    assert (again.listing_digest, again.content_digest) == (
+        plain.listing_digest,
+        plain.content_digest,
+    )
+
+
+def test_a_folder_is_read_through_its_metadata_only_if_that_has_file_name(data):
+    touch(data, "cat/a.jpg", "dog/b.jpg")
+    (data / "metadata.csv").write_text("file_name,text,age\ndog/b.jpg,A dog,3\ncat/a.jpg,A cat,4")
+    source = open_local(Auto("."), data)
+    assert (column(source, "text"), column(source, "label")) == (["A dog", "A cat"], [1, 0])
+    (data / "metadata.csv").write_text("isic_id,age\nb,3")
+    assert column(open_local(Auto("."), data), "path") == ["cat/a.jpg", "dog/b.jpg"]
+
+
+@pytest.mark.parametrize("columns", [{"w": [1]}, {"w": "ab"}, {"w": [object(), 1]}, [1, 2]])
+def test_items_refuses_columns_that_do_not_fit(columns):
+    with pytest.raises(RecipeError, match="columns"):
+        Items(PATHS, columns=columns)
