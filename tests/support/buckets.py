@@ -124,6 +124,7 @@ class HttpRelay(ThreadingHTTPServer):
     def reset(self):
         self.faults, self.delay = deque(), 0
         self.seen, self.waiting, self.max_waiting = [], set(), 0
+        self.body_sizes = []
 
     def statuses(self):
         """The HTTP statuses of the requests since the last call."""
@@ -155,6 +156,7 @@ class _Forward(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             status, headers, body = fault, [("Content-Length", "0")], b""
         relay.seen.append((f"{self.command} {self.path}", status))
+        relay.body_sizes.append(len(body))
         self.close_connection = fault in ("drop", "cut")
         if fault != "drop":
             self.send_response_only(status)

@@ -80,10 +80,16 @@ class ShardFiles:
         (values,), (sizes,), unread, _ = self.read_fast(shards, offsets, lengths)
         errors = {}
         if len(unread):
-            rows = np.asarray(unread)
+            rows, repaired = np.asarray(unread), set()
             owners = None if samples is None else samples[rows]
             results = self.read_each(shards[rows], offsets[rows], lengths[rows], owners)
-            for row, result in zip(unread, results, strict=True):
+            for row, first_result in zip(unread, results, strict=True):
+                result, one = first_result, slice(row, row + 1)
+                if isinstance(result, str) and (number := int(shards[row])) in self._copies:
+                    if number not in repaired:
+                        self.repair_copy(number)
+                        repaired.add(number)
+                    (result,) = self.read_each(shards[one], offsets[one], lengths[one])
                 if isinstance(result, str):
                     errors[row] = f"the sample {result}"
                 else:

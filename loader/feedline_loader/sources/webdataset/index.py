@@ -27,7 +27,7 @@ from feedline_loader.storage.index_cache import Arrays
 from feedline_protocol.errors import LimitError, SampleError, SourceError
 from feedline_protocol.keyed import Ids
 
-_VERSION = 1
+_VERSION = 2
 # Each extension takes memory for every sample, and names with dots make a new one for each file.
 _MAX_EXTENSIONS = 256
 # A JSON object may have other names in every sample. Past this number, new names are not columns.

@@ -120,5 +120,10 @@ def are_sample_names(names: Iterable[bytes]) -> bool:
     images = {key: found for key, found in extensions.items() if any(map(is_image_name, found))}
     if not any(b"/" in key.removeprefix(b"./") for key in images or extensions):
         return True
-    annotated = sum(not all(map(is_image_name, found)) for found in images.values())
-    return 2 * annotated > len(images)
+    return 2 * sum(map(_has_annotation, images.values())) > len(images)
+
+
+def _has_annotation(extensions: list[str]) -> bool:
+    """Whether an image has a label, a caption or a further image such as `.seg.png` beside it."""
+    dots = {extension.count(".") for extension in extensions}
+    return not all(map(is_image_name, extensions)) or (1 in dots and len(dots) > 1)

@@ -24,9 +24,13 @@ class Kinds(IntFlag):
     FLOAT = 4
     TEXT = 8
     OBJECT = 16
+    """Or a list that is not an array: one with nulls, or with rows of different lengths."""
 
 
-_KIND_OF_TYPE = {bool: 1, int: 2, float: 4, str: 8, dict: 16}
+# Plain numbers, because operations on flags are slow.
+_KIND_OF_TYPE = {
+    kind: flag.value for kind, flag in zip((bool, int, float, str, dict), Kinds, strict=True)
+}
 
 
 def last_part(extension: str) -> str:
@@ -97,18 +101,19 @@ def note_kinds(document: Any, name: str, kinds: dict[str, int], depth: int = 0) 
     if type(document) is dict and depth < _MAX_DEPTH:
         for key, value in document.items():
             path = f"{name}.{key}"
-            kinds[path] = kinds.get(path, 0) | (_KIND_OF_TYPE.get(type(value)) or kinds_of(value))
+            kinds[path] = kinds.get(path, 0) | kinds_of(value)
             if type(value) is dict:
                 note_kinds(value, path, kinds, depth + 1)
 
 
 def kinds_of(value: Any) -> int:
-    kinds, values = 0, [value]
-    while values:
-        for kind in set(map(type, values)):
-            kinds |= _KIND_OF_TYPE.get(kind, 0)
-        values = [item for each in values if type(each) is list for item in each]
-    return kinds
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return Kinds.TEXT.value  # Such as a hash, which a float would round.
+    if type(value) is not list:
+        return _KIND_OF_TYPE.get(type(value), 0)
+    while (types := set(map(type, value))) == {list} and len(set(map(len, value))) == 1:
+        value = [item for row in value for item in row]
+    return sum({_KIND_OF_TYPE.get(kind, Kinds.OBJECT.value) for kind in types})
 
 
 def json_dtype(kinds: int) -> str:
