@@ -134,7 +134,7 @@ def test_digests_follow_the_samples_and_not_their_storage(data):
     members = {"a.jpg": "1", "a.cls": "2"}
     first = digests(members, "first")
     # Checkpoints store these.
-    assert first.tolist() == 
+    assert first.tolist() == ["57c4dfe9fa11fdd0", "43ab093f1cd9ba38"]
     assert (digests(members, "packed", gzip.compress) == first).all()
     assert (digests(members | {"a.cls": "3"}, "label") == first).tolist() == [False, True]
     assert (digests({"b.jpg": "1", "b.cls": "2"}, "key") == first).tolist() == [False, True]
