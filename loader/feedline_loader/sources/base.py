@@ -132,6 +132,8 @@ class Source(ABC):
     """Whether each label lists the numbers of the sample's classes, as opposed to flags."""
     table_columns: Mapping[str, TableColumn] = MappingProxyType({})
     """The further columns of a table of files, such as captions and weights."""
+    derived_columns: Sequence[str] = ()
+    """The columns that only repeat a sample's name or label, so that `peek` leaves them out."""
 
     @abstractmethod
     def columns(self) -> list[str]:
@@ -169,6 +171,19 @@ class Source(ABC):
         The result shares this source's open files, and is not closed by itself.
         """
         return self
+
+    def image_paths(self, ids: Ids) -> list[str] | None:
+        """Each sample's full path, or None unless every image is a file of its own."""
+        return None
+
+    def shard_paths(self) -> list[Path]:
+        """The files that hold many samples each."""
+        return []
+
+    def records(self, ids: Ids) -> Sequence[memoryview | str] | None:
+        """Each sample's stored tf.train.Example, or the reason why it cannot be read. None if the
+        samples are stored in another form."""
+        return None
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         """Close any open files."""

@@ -118,6 +118,7 @@ class MixedSource(Source):
             for part in parts
             for name, column in part.table_columns.items()
         }
+        self.derived_columns = [name for part in parts for name in part.derived_columns]
         self.listing_digest = short_digest(" ".join(part.listing_digest for part in parts).encode())
         self.content_digest = short_digest(" ".join(part.content_digest for part in parts).encode())
         self.layout = " ".join(f"Source {n}: {p.layout}" for n, p in enumerate(parts) if p.layout)

@@ -79,10 +79,11 @@ def test_every_feature_of_records_without_a_recipe_is_shown(feedline, tmp_path):
     shapes = {field["name"]: field["shape"] for field in report["fields"]}
     assert shapes == {
         "image": [2], "score": [2], "text": [2], "thumb": [2, 96, 128, 3], "tokens": [2, None],
+        "rare": [2, None],
     }  # fmt: skip
     assert report["rows"][1]["values"]["tokens"] == [0, 1, 2]
     assert "NaN" not in json.dumps(report)
-    assert [text.split()[0] for text in report["warnings"]] == ["'image'", "'rare'"]
+    assert [text.split()[0] for text in report["warnings"]] == ["'image'"]
 
 
 def test_a_server_shows_named_columns_of_records_with_no_image(peek, tmp_path):
@@ -117,7 +118,7 @@ def test_source_options_are_accepted_in_the_form_that_errors_suggest(peek, photo
         (["--step", 2], "steps 0 to 1"),
         (["--preset", "imagenet"], "imagenet_train"),
         (["--preset", "imagenet_eval", "--set", "sise=3"], "no parameter 'sise'"),
-        (["--set", "rot=x"], "root"),
+        (["--set", "mask=x"], "mask_suffix, masks"),
         (["--set", "root"], "NAME=VALUE"),
         (["--sheet", "no/such/folder.png"], "folder that exists"),
     ],

@@ -89,6 +89,9 @@ class ArchiveSource(FileSource):
                 rows.errors.setdefault(row, reason)
         return rows
 
+    def image_paths(self, ids: Ids) -> None:
+        return None
+
     def is_current(self) -> bool:
         return all(archive.index.is_current() for archive in self._archives)
 

@@ -87,6 +87,11 @@ class FileSource(Source):
         if index.labels is not None:
             self._columns += ["label", "class_name"] if self.classes else ["label"]
         self._columns += [name for name in index.columns if name not in index.metadata.aliases]
+        self.derived_columns = [
+            name
+            for name in ("path", "class_name")
+            if name in self._columns and name not in index.columns
+        ]
         self._readable = {*self._columns, *index.metadata.aliases}
         self.layout = _describe(index)
         if not trees:  # The paths come from the user, not from a scan, so they may be wrong.
@@ -106,6 +111,9 @@ class FileSource(Source):
 
     def names(self, ids: Ids) -> list[bytes]:
         return self.index.names(ids)
+
+    def image_paths(self, ids: Ids) -> list[str] | None:
+        return [os.fsdecode(self._full_path(name)) for name in self.names(ids)]
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
         rows = Rows({})

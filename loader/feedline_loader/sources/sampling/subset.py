@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -54,6 +55,9 @@ class Subset(Source):
         subset = copy.copy(self)
         subset.whole = self.whole.with_window(size)
         return subset
+
+    def shard_paths(self) -> list[Path]:
+        return self.whole.shard_paths()
 
     def is_current(self) -> bool:
         return self.whole.is_current()

@@ -24,6 +24,10 @@ class Sidecar(_Versioned, frozen=True):
     num_classes: int | None = None
     has_flags: bool = False
     """Whether labels are multi-hot: one flag per class, which is 1 if the class is present."""
+    has_sets: bool = False
+    """Whether each label lists the numbers of the sample's classes."""
+    text_columns: tuple[str, ...] = ()
+    """The features that were text when they were packed. Records store them as UTF-8 bytes."""
 
 
 def shard_name(name: str, number: int, count: int) -> str:

@@ -4,12 +4,13 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from feedline_loader.sources.base import Rows, SourceContext, short_digest
+from feedline_loader.sources.base import Rows, SourceContext, TableColumn, short_digest
 from feedline_loader.sources.shards.find import ShardList
 from feedline_loader.sources.shards.index import ShardIndex
 from feedline_loader.sources.shards.source import ShardSource
@@ -41,6 +42,14 @@ _MAX_SEARCH_BYTES = 1 << 30
 _SEARCH_CHUNK_BYTES = 1 << 20
 
 
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return (
+        str(value, "utf-8", "surrogateescape") if isinstance(value, bytes | memoryview) else value
+    )
+
+
 class TFRecordSource(ShardSource):
     def __init__(self, spec: TFRecord, context: SourceContext) -> None:
         shards = ShardList(spec.path, TFRECORD, context)
@@ -55,6 +64,13 @@ class TFRecordSource(ShardSource):
         self._sidecars = read_sidecars(shards, context.roots)
         self.classes, self.num_classes = merge_classes(self._sidecars, spec.classes)
         self.is_multi_hot = any(sidecar.has_flags for sidecar in self._sidecars.values())
+        self.labels_are_sets = any(sidecar.has_sets for sidecar in self._sidecars.values())
+        # No digests: the content digest covers whole records.
+        self.table_columns = {
+            name: TableColumn("str", "")
+            for sidecar in self._sidecars.values()
+            for name in sidecar.text_columns
+        }
         self.listing_digest = self.index.listing_digest()
         self.content_digest = short_digest(self._reader.lengths.data, self._reader.checksums.data)
         self._check_sizes()
@@ -82,6 +98,9 @@ class TFRecordSource(ShardSource):
                     column[row] = value
             except DecodeError:
                 errors[row] = "the record is not a tf.train.Example or SequenceExample"
+        for index, key in enumerate(keys):
+            if key in self.table_columns:
+                values[index] = list(map(_as_text, values[index]))
         return Rows(
             dict(zip(columns, values, strict=True)), errors, dict(zip(columns, sizes, strict=True))
         )
@@ -92,7 +111,6 @@ class TFRecordSource(ShardSource):
         return source
 
     def records(self, ids: Ids) -> Sequence[memoryview | str]:
-        """Each record's stored payload, or the reason why it cannot be read."""
         return list(self._reader.payloads(ids))
 
     def shard_paths(self) -> list[Path]:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from feedline import AccessError, Recipe, SourceError, sources
 from feedline_server.cli.bench import BenchError
-from feedline_server.cli.common.inputs import split_assignments
+from feedline_server.cli.common.inputs import parse_path, parse_settings, split_assignments
 from feedline_server.cli.common.terminal import AsJson
 from feedline_server.options import ServerOptions
 
@@ -35,7 +35,7 @@ _timing = partial(_option, "Timing")
 def bench(
     source: Annotated[
         str | None,
-        Argument(help="Class folders, a list file or TFRecord shards. Default: synthetic JPEGs."),
+        Argument(help="The path of a data set in any format. Default: synthetic JPEGs."),
     ] = None,
     compare: Annotated[
         Repeated, Option(help="Also time dali, torch, tf.data or mindspore.", metavar="NAME,...")
@@ -68,6 +68,10 @@ def bench(
     batches: Annotated[
         int | None, _timing("N", "Batches per round, instead of --seconds.", min=1)
     ] = None,
+    source_settings: Annotated[
+        Repeated,
+        Option("--set", metavar="NAME=VALUE", help="Set an option of the source. Can be repeated."),
+    ] = None,
 ) -> None:
     """Measure throughput, batch latency and CPU time per image, alone or against other loaders."""
     from feedline_loader.cores import available_cores
@@ -99,14 +103,17 @@ def bench(
     is_synthetic = is_preset and source is None
     if not is_preset and (size or dtype):
         raise BenchError("--size and --dtype are for train and eval. Set them in the recipe file.")
+    if source_settings and source is None:
+        raise BenchError("--set gives options to SOURCE. Give a path, or leave --set out.")
+    spec = None if source is None else parse_path(source, parse_settings(source_settings))
     size, dtype = size or _DEFAULT_CROP, dtype or "float32"
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as photos:
         if is_preset:
             resize = round(size * _DEFAULT_RESIZE / _DEFAULT_CROP) if recipe == "eval" else None
-            data = photos if source is None else source
+            data = photos if spec is None else spec
             chosen = imagenet_recipe(data, _DEFAULT_BATCH_SIZE, size, resize, dtype)
         else:
-            chosen = _read_recipe(recipe, source)
+            chosen = _read_recipe(recipe, spec)
         combinations = itertools.product(
             _parse_counts("--batch-size", batch_size) or [chosen.batch_size or 1],
             thread_counts or [None],
@@ -160,7 +167,7 @@ def _parse_counts(flag: str, values: Repeated) -> list[int]:
     return [int(word) for word in words]
 
 
-def _read_recipe(path: str, source: str | None) -> Recipe:
+def _read_recipe(path: str, source: sources.Source | None) -> Recipe:
     try:
         text = Path(path).read_bytes()
     except OSError as error:
@@ -170,4 +177,4 @@ def _read_recipe(path: str, source: str | None) -> Recipe:
         ) from None
     recipe = Recipe.from_json(text) if path.lower().endswith(".json") else Recipe.from_toml(text)
     recipe = recipe.replace(batch_size=recipe.batch_size or _DEFAULT_BATCH_SIZE)
-    return recipe if source is None else recipe.replace(source=sources.Auto(source))
+    return recipe if source is None else recipe.replace(source=source)

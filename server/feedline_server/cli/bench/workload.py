@@ -1,6 +1,5 @@
 """Translating a recipe into plain parameters, so that other loaders can do the same work."""
 
-import os
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -120,22 +119,18 @@ def imagenet_recipe(data: Any, batch_size: int, size: int, resize: Any, dtype: A
     return presets.imagenet_eval(data, batch_size=batch_size, size=size, resize=resize, dtype=dtype)
 
 
-def _list_files(
-    spec: sources.Folder | sources.ListFile | sources.Items, source: Source
-) -> ImageFiles:
-    if isinstance(spec, sources.Folder):
-        folder = spec.path
-    elif isinstance(spec, sources.ListFile):
-        folder = spec.root or os.path.dirname(spec.path)
-    else:
-        folder = spec.root or ""
+def _list_files(spec: sources.Source, source: Source) -> ImageFiles:
     ids = np.arange(source.count)
-    paths = [os.path.join(os.path.abspath(folder), os.fsdecode(n)) for n in source.names(ids)]
+    if (paths := source.image_paths(ids)) is None:
+        raise BenchError(
+            "The other loaders can only be given image files or TFRecord shards. Leave --compare "
+            "out, or compare on the output of `feedline pack`."
+        )
     if source.classes is None:
         # The source has no classes, so use label 0. Labels barely affect the timing.
         return ImageFiles(paths, [0] * source.count, None)
     labels = [int(np.ravel(row)[0]) for row in source.read(ids, ["label"]).columns["label"]]
-    return ImageFiles(paths, labels, folder if isinstance(spec, sources.Folder) else None)
+    return ImageFiles(paths, labels, spec.path if isinstance(spec, sources.Folder) else None)
 
 
 def _list_shards(spec: sources.TFRecord, source: Source, context: SourceContext) -> Shards:

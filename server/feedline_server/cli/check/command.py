@@ -30,7 +30,7 @@ def check(
     with terminal.exit_on_error(as_json), terminal.progress_bar() as show:
         options = inputs.parse_settings(settings)
         spec, recipe = inputs.parse_source(source, options)
-        inputs.reject_unused(options)
+        inputs.reject_unused(options, spec)
         with open_dataset(spec, show, keep_damaged=True) as data:
             report = scan_dataset(data, recipe)
     if as_json:

@@ -15,7 +15,7 @@ from feedline_loader.images.pillow import decode_mask
 from feedline_loader.limits import DataLimits
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
-from feedline_protocol.errors import SampleError
+from feedline_protocol.errors import SampleError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops import Decode, Mask, RawPixels
 from feedline_protocol.recipe import Recipe
@@ -147,11 +147,17 @@ def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
         report.labels, label_warnings = labels.summarize()
         report.warnings += label_warnings
     if not checker.image_ops:
-        report.warnings.append(
-            "The records were read, but no image was decoded. If they hold images, name the "
-            "feature with --set image_key=..."
-        )
+        report.warnings.append(_describe_absent_images(data.source))
     return report
+
+
+def _describe_absent_images(source: Source) -> str:
+    warning = "The samples were read, but no image was decoded"
+    try:
+        source.require("image")
+    except SourceError as error:
+        return f"{warning}. {str(error).rstrip('.')}. Give options as --set NAME=VALUE"
+    return warning
 
 
 def _group_duplicates(digests: bytearray, ids: Ids) -> list[Ids]:

@@ -45,6 +45,11 @@ class Dataset:
     warnings: list[str]
     show_progress: ShowProgress
 
+    def columns(self) -> list[str]:
+        """The source's columns, `image` and `label` first, without those that repeat others."""
+        names = [name for name in self.source.columns() if name not in self.source.derived_columns]
+        return sorted(names, key=lambda name: name not in ("image", "label"))
+
     def name(self, id: int) -> str:
         return display_name(self.source.names(np.array([id]))[0])
 
@@ -69,9 +74,14 @@ class Dataset:
                     self.show_progress(activity, done, count)
 
 
+def local_context() -> SourceContext:
+    """A context that can read every file, as the user who runs the command can."""
+    return SourceContext(Roots(["/"]), Path.cwd(), default_cache_dir())
+
+
 @contextlib.contextmanager
 def open_dataset(spec: specs.Source, show: ShowProgress, keep_damaged: bool) -> Iterator[Dataset]:
-    context = SourceContext(Roots(["/"]), Path.cwd(), default_cache_dir(), progress=show)
+    context = replace(local_context(), progress=show)
     configure_pillow(context.limits.max_pixels)
     damage = []
     try:

@@ -6,17 +6,17 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 import typer
 
 from feedline import presets
-from feedline_protocol.errors import RecipeError
+from feedline_protocol.errors import FeedlineError, RecipeError
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.sources import Auto, Folder, ListFile, Source, Split, TFRecord
+from feedline_protocol.sources import Auto, Source, Split
 
-_SOURCE_HELP = "A folder of images, a list file, TFRecord shards, or a .toml or .json recipe."
+_SOURCE_HELP = "The path of a data set in any format, or a .toml or .json recipe."
 _SET_HELP = "Set an option of the source, preset or recipe, such as root=photos. Can be repeated."
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help=_SET_HELP)]
@@ -24,11 +24,10 @@ Settings = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE
 _PRESETS: dict[str, Callable[..., Recipe]] = {
     name: value for name in sorted(presets.__all__) if callable(value := getattr(presets, name))
 }
-_SOURCE_TYPES: dict[str, type[Auto | Folder | ListFile | TFRecord]] = {
-    "auto": Auto,
-    "list": ListFile,
-    "tfrecord": TFRecord,
-    "folder": Folder,
+_SOURCE_TYPES: dict[str, type[Source]] = {
+    kind.__struct_config__.tag: kind
+    for kind in get_args(Source)
+    if "path" in kind.__struct_fields__
 }
 
 
@@ -77,11 +76,20 @@ def parse_source(argument: str, settings: dict[str, str]) -> tuple[Source, Recip
     return _apply_settings(Auto(argument), settings), None
 
 
-def reject_unused(settings: dict[str, str]) -> None:
+def parse_path(path: str, settings: dict[str, str]) -> Source:
+    """The source at a path. It must take all of `settings`."""
+    source = _apply_settings(Auto(path), settings)
+    reject_unused(settings, source)
+    return source
+
+
+def reject_unused(settings: dict[str, str], source: Source) -> None:
     if settings:
-        known = {name for kind in _SOURCE_TYPES.values() for name in kind.__struct_fields__}
+        source = _detect(source) if isinstance(source, Auto) else source
+        kinds = _SOURCE_TYPES.values() if isinstance(source, Auto) else [type(source)]
+        known = {name for kind in kinds for name in kind.__struct_fields__}
         raise RecipeError(
-            f"This source has no option {min(settings)!r}. The source options are: "
+            f"This source has no option {min(settings)!r}. Its options are: "
             f"{', '.join(sorted(known - {'path'} | {'type'}))}."
         )
 
@@ -124,7 +132,12 @@ def _parse_value(text: str) -> Any:
 def _apply_settings(source: Source, settings: dict[str, str]) -> Source:
     kind: type[Source] = type(source)
     if isinstance(source, Auto):
-        kind = _source_type_for(settings)
+        kinds = _source_types_for(settings)
+        if kinds != [Auto] and "type" not in settings:
+            detected = _detect(source)
+            source = detected if type(detected) in kinds else source
+        kind = type(source) if type(source) in kinds else kinds[0]
+        settings.pop("type", None)
     options = msgspec.structs.asdict(source)
     for option in msgspec.structs.fields(kind):
         if option.name in settings:
@@ -132,14 +145,27 @@ def _apply_settings(source: Source, settings: dict[str, str]) -> Source:
     return kind(**options)
 
 
-def _source_type_for(settings: dict[str, str]) -> type[Source]:
-    """The type given by `type=`, or else the type that has the most of the given options."""
-    if (tag := settings.pop("type", None)) is None:
+def _source_types_for(settings: dict[str, str]) -> list[type[Source]]:
+    """The type given by `type=`, or else the types that have the most of the given options."""
+    if (tag := settings.get("type")) is None:
         kinds = _SOURCE_TYPES.values()
-        return max(kinds, key=lambda kind: len(settings.keys() & kind.__struct_fields__))
+        counts = {kind: len(settings.keys() & kind.__struct_fields__) for kind in kinds}
+        best = [kind for kind in kinds if counts[kind] == max(counts.values())]
+        return [Auto] if Auto in best else best
     if tag.lower() not in _SOURCE_TYPES:
         raise RecipeError(f"type must be one of {', '.join(_SOURCE_TYPES)}, but is {tag!r}.")
-    return _SOURCE_TYPES[tag.lower()]
+    return [_SOURCE_TYPES[tag.lower()]]
+
+
+def _detect(source: Auto) -> Source:
+    """The source that the path holds, or `source` itself if only a server can read the path."""
+    try:
+        from feedline_loader.sources.auto import detect_source
+        from feedline_server.cli.common.dataset import local_context
+
+        return detect_source(source, local_context())
+    except (ImportError, OSError, FeedlineError):
+        return source
 
 
 def _parse_option(option: msgspec.structs.FieldInfo, text: str) -> Any:

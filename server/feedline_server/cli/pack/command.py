@@ -36,21 +36,23 @@ def pack(
 ) -> None:
     """Write a data set as TFRecord shards, without re-encoding its images."""
     from feedline_server.cli.common.dataset import open_dataset
-    from feedline_server.cli.pack.records import write_records
+    from feedline_server.cli.pack.records import RecordEncoder, write_records
     from feedline_server.cli.pack.shard_writer import write_shards
 
     with terminal.exit_on_error(as_json), terminal.progress_bar() as show:
         options = inputs.parse_settings(settings)
         spec, _ = inputs.parse_source(source, options)
-        inputs.reject_unused(options)
+        inputs.reject_unused(options, spec)
         if isinstance(spec, Mix):
             raise RecipeError("Shards cannot store a Mix's weights and splits. Pack each source.")
         with (
             open_dataset(spec, show, keep_damaged=skip_bad) as data,
             write_shards(out, name, shard_size, data.source, overwrite, beside) as shards,
         ):
-            skipped = write_records(data, shards.add, shuffle, skip_bad)
-    warnings = data.damaged_shards + data.warnings
+            encoder = RecordEncoder(data)
+            skipped = write_records(data, encoder, shards.add, shuffle, skip_bad)
+            shards.text_columns = encoder.text_columns()
+    warnings = data.damaged_shards + data.warnings + encoder.warnings()
     if as_json:
         report = {
             "samples": shards.records,

@@ -15,7 +15,6 @@ from feedline_loader.sources import Source
 from feedline_loader.sources.files.names import display_name
 from feedline_loader.sources.tfrecord import sidecar
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
-from feedline_loader.sources.tfrecord.source import TFRecordSource
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import RecipeError, SourceError
 
@@ -26,6 +25,7 @@ class ShardWriter:
     def __init__(self, folder: Path, name: str, shard_size: int) -> None:
         self.records = self.size = 0
         self.paths: list[Path] = []
+        self.text_columns: tuple[str, ...] = ()
         self.sidecar_path = sidecar.sidecar_path(folder, name)
         self._folder, self._name, self._shard_size = folder, name, shard_size
         self._temporary_paths: list[Path] = []
@@ -97,7 +97,12 @@ def write_shards(
             yield shards
             classes = source.classes and tuple(map(display_name, source.classes))
             metadata = sidecar.Sidecar(
-                sidecar.SIDECAR_VERSION, classes, source.num_classes, source.is_multi_hot
+                sidecar.SIDECAR_VERSION,
+                classes,
+                source.num_classes,
+                source.is_multi_hot,
+                source.labels_are_sets,
+                shards.text_columns,
             )
             shards.publish(metadata, replaced)
     except OSError as error:
@@ -125,9 +130,7 @@ def _shards_to_replace(
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     same_name = [path for path in files if sidecar.shard_set_name(path) == name]
     others = (path for path in files if sidecar.shard_set_name(path) != name and path.is_file())
-    if isinstance(source, TFRecordSource) and (
-        {path.resolve() for path in source.shard_paths()} & {path.resolve() for path in same_name}
-    ):
+    if {path.resolve() for path in source.shard_paths()} & {path.resolve() for path in same_name}:
         raise SourceError("The shards would replace their own source. Pack into another folder.")
     if same_name and not overwrite:
         raise SourceError(

@@ -16,7 +16,7 @@ from feedline_server.cli.common.terminal import ShowProgress
 from feedline_server.cli.peek.report import Report
 
 _DEFAULT_BATCH_SIZE = 16
-_RECORDS_SAMPLED = 64
+_SAMPLES_TRIED = 64
 
 
 def build_recipe(
@@ -38,12 +38,13 @@ def build_recipe(
     if recipe is not None:
         changes = {"batch_size": batch_size} if batch_size else {}
         return recipe.replace(**changes | inputs.parse_values(settings))
-    inputs.reject_unused({k: v for k, v in settings.items() if k not in Recipe.__struct_fields__})
+    unknown = {k: v for k, v in settings.items() if k not in Recipe.__struct_fields__}
+    inputs.reject_unused(unknown, source)
     fields = [Field("image", (ops.Decode(),)), Field("label", optional=True)]
     if columns:
         fields = [fields[0] if name == "image" else Field(name) for name in dict.fromkeys(columns)]
     elif not (server or os.environ.get("FEEDLINE_SERVER")):
-        fields = _tfrecord_fields(source, show) or fields
+        fields = _fields_for_all_columns(source, show)
     recipe = Recipe(source, tuple(fields), batch_size or _DEFAULT_BATCH_SIZE, on_error="skip")
     return recipe.replace(**{"error_budget": recipe.batch_size} | inputs.parse_values(settings))
 
@@ -77,39 +78,40 @@ def _collate_ragged(samples: list[Batch]) -> Batch:
     return Batch(fields, ids, [sample.names for sample in samples], mask)
 
 
-def _tfrecord_fields(spec: Source, show: ShowProgress) -> list[Field]:
-    """A field for each feature of TFRecord shards. Empty for any other kind of source."""
+def _fields_for_all_columns(spec: Source, show: ShowProgress) -> list[Field]:
+    """A field for each column of the source. Columns of images are decoded."""
     from feedline_loader.images.errors import detect_format, undecodable_error
-    from feedline_loader.sources.tfrecord.source import TFRecordSource
     from feedline_server.cli.common.dataset import open_dataset
 
     with open_dataset(spec, show, keep_damaged=True) as data:
-        if not isinstance(source := data.source, TFRecordSource):
-            return []
-        columns = sorted(source.columns(), key=lambda name: name not in ("image", "label"))
-        ids = np.unique(np.linspace(0, source.count - 1, _RECORDS_SAMPLED).astype(np.int64))
-        rows = source.read(ids, columns)
+        ids = np.unique(np.linspace(0, data.source.count - 1, _SAMPLES_TRIED).astype(np.int64))
+        columns = data.columns()
+        rows = data.source.read(ids, columns)
     fields = []
-    for name, column in rows.columns.items():
-        values = [value for row, value in enumerate(column) if row not in rows.errors]
+    for name in columns:
+        values = [value for row, value in enumerate(rows.columns[name]) if row not in rows.errors]
         blobs = [bytes(value) for value in values if isinstance(value, bytes | memoryview)]
-        if any(value is None or _is_ragged_sequence(value) for value in values):
-            _warn(f"{name!r} is not shown: it is missing or a ragged sequence in some records")
-        elif any(map(detect_format, blobs)):
+        has_files = any(map(detect_format, blobs))
+        if name == "image" and (has_files or not blobs):
             fields.append(Field(name, (ops.Decode(),)))
+        elif has_files and len(blobs) < len(values):
+            _warn(f"{name!r} is not shown: some samples have no image in it")
+        elif has_files:
+            fields.append(Field(name, (ops.Decode(),)))
+        elif any(map(_is_ragged_sequence, values)):
+            _warn(f"{name!r} is not shown: it is a ragged sequence in some samples")
         else:
-            fields.append(Field(name))
-            if name == "image" and blobs:
+            is_text = bool(blobs) or any(isinstance(value, str) for value in values)
+            fields.append(Field(name, default="" if is_text else ()))
+            if name == "image":
                 _warn(f"'image' is shown as bytes, since it is {undecodable_error(blobs[0])}")
     if not fields:
-        raise SourceError(
-            "The records have no feature in common. Use a recipe whose fields have a default value."
-        )
+        raise SourceError("The samples have no column that can be shown without a recipe.")
     return fields
 
 
 def _is_ragged_sequence(value: Any) -> bool:
-    return isinstance(value, list) and not all(isinstance(v, bytes | memoryview) for v in value)
+    return isinstance(value, list) and any(isinstance(item, np.ndarray) for item in value)
 
 
 def _warn(message: str) -> None:
