@@ -48,7 +48,7 @@ class Dataset:
     def columns(self) -> list[str]:
         """The source's columns, `image` and `label` first, without those that repeat others."""
         names = [name for name in self.source.columns() if name not in self.source.derived_columns]
-        return sorted(names, key=lambda name: name not in ("image", "label"))
+        return sorted(names, key=lambda name: (name != "image", name != "label"))
 
     def name(self, id: int) -> str:
         return display_name(self.source.names(np.array([id]))[0])

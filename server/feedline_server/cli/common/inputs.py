@@ -131,14 +131,16 @@ def _parse_value(text: str) -> Any:
 
 def _apply_settings(source: Source, settings: dict[str, str]) -> Source:
     kind: type[Source] = type(source)
+    options = msgspec.structs.asdict(source)
     if isinstance(source, Auto):
         kinds = _source_types_for(settings)
-        if kinds != [Auto] and "type" not in settings:
-            detected = _detect(source)
-            source = detected if type(detected) in kinds else source
-        kind = type(source) if type(source) in kinds else kinds[0]
-        settings.pop("type", None)
-    options = msgspec.structs.asdict(source)
+        kind = kinds[0]
+        is_chosen = settings.pop("type", None) or kind is Auto
+        if not is_chosen and type(detected := _detect(source)) in kinds:
+            # The user's label_column must not conflict with a detected label_from, for example.
+            topics = tuple(name.split("_")[0] + "_" for name in settings)
+            found = msgspec.structs.asdict(detected)
+            kind, options = type(detected), {k: found[k] for k in found if not k.startswith(topics)}
     for option in msgspec.structs.fields(kind):
         if option.name in settings:
             options[option.name] = _parse_option(option, settings.pop(option.name))

@@ -15,6 +15,7 @@ from feedline_protocol.errors import RecipeError
 from feedline_server.cli.common.terminal import pluralize, print_line, print_table
 
 _MAX_COLUMNS_SHOWN = 4
+_MAX_CELL_CHARACTERS = 60
 _MAX_VALUES_IN_JSON = 1024
 
 
@@ -35,7 +36,7 @@ class Row(msgspec.Struct):
     """False for a row that `batch.mask` excludes."""
     values: dict[str, Any]
     shown: dict[str, str]
-    """The values as the text report prints them."""
+    """The values as text. The text report cuts long ones short."""
 
 
 class Report(msgspec.Struct):
@@ -84,7 +85,7 @@ def print_report(report: Report) -> None:
         columns = sorted(shown, key=lambda name: "label" not in name)[:_MAX_COLUMNS_SHOWN]
         cells = (
             [row.id, row.name + ("" if row.real else " (masked)")]
-            + [row.shown.get(name, "") for name in columns]
+            + [_shorten(row.shown.get(name, "")) for name in columns]
             for row in report.rows
         )
         print_table(["id", "name", *columns], cells)
@@ -97,11 +98,16 @@ def print_report(report: Report) -> None:
         print_line(f"Drew {drawn} in {report.sheet}")
 
 
+def _shorten(text: str) -> str:
+    return text if len(text) <= _MAX_CELL_CHARACTERS else text[: _MAX_CELL_CHARACTERS - 3] + "..."
+
+
 def _summarize_field(name: str, column: Any) -> FieldSummary:
     arrays = [column] if isinstance(column, np.ndarray) else column
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays):
         items = [item for row in column for item in (row if isinstance(row, list) else [row])]
-        kind = "str" if any(isinstance(item, str) for item in items) else "bytes"
+        kinds = {type(item).__name__ for item in items} or {"bytes"}
+        kind = kinds.pop() if kinds in ({"str"}, {"bytes"}) else "object"
         in_lists = any(isinstance(row, list) for row in column)
         return FieldSummary(name, kind, [len(column), None] if in_lists else [len(column)])
     ndim = max(array.ndim for array in arrays)
@@ -132,7 +138,8 @@ def _describe_row(batch: Batch, legend: Legend, row: int) -> Row:
 
 
 def _is_small(value: Any) -> bool:
-    return bool((value.size if hasattr(value, "size") else len(value)) <= _MAX_VALUES_IN_JSON)
+    size = len(value) if isinstance(value, str | bytes | list) else np.size(value)
+    return size <= _MAX_VALUES_IN_JSON
 
 
 def _for_json(value: Any) -> Any:
