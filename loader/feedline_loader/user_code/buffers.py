@@ -30,6 +30,7 @@ class Buffer:
         self.used = ALIGNMENT
         self._map = mmap.mmap(self.descriptor, 0)
         self._lent: weakref.ref[NDArray[np.uint8]] | None = None
+        self._allocated: tuple[NDArray[np.uint8], int] | None = None
 
     @property
     def is_free(self) -> bool:
@@ -50,6 +51,12 @@ class Buffer:
     def write(self, value: object) -> bytes:
         """Append the value's arrays to the buffer, and return the rest of the value."""
         return msgspec.msgpack.encode(self._flatten(value))
+
+    def allocate(self, size: int) -> NDArray[np.uint8]:
+        """Memory in the buffer, which `write` does not have to copy until the next `allocate`."""
+        start = self._take(size)
+        self._allocated = np.frombuffer(self._map, np.uint8, size, start), start
+        return self._allocated[0]
 
     def read(self, encoded: list[bytes], *, copy: bool) -> list[Any]:
         """The values that the other process wrote. Set `used` to that process's value first."""
@@ -75,10 +82,16 @@ class Buffer:
         return self._flatten(to_plain(value))
 
     def _append(self, array: NDArray[Any]) -> int:
-        start = self.used
-        self.used += math.ceil(array.nbytes / ALIGNMENT) * ALIGNMENT
-        self._reserve(self.used)
+        if self._allocated and array is self._allocated[0]:
+            return self._allocated[1]
+        start = self._take(array.nbytes)
         np.ndarray(array.shape, array.dtype, self._map, start)[...] = array
+        return start
+
+    def _take(self, size: int) -> int:
+        start = self.used
+        self.used += math.ceil(size / ALIGNMENT) * ALIGNMENT
+        self._reserve(self.used)
         return start
 
     def _reserve(self, size: int) -> None:

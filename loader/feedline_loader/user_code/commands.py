@@ -38,6 +38,13 @@ class Kill(msgspec.Struct, tag=True):
     pid: int
 
 
+class Combine(msgspec.Struct):
+    """How a worker makes one result of all the items of a Run. See `Program.map_and_combine`."""
+
+    function: str
+    argument: Any
+
+
 class Run(msgspec.Struct, tag=True):
     """To a worker: run a task on some items, whose arrays are in the numbered buffer.
 
@@ -50,6 +57,7 @@ class Run(msgspec.Struct, tag=True):
     seeds: list[int]
     used: int
     """The end of the items' arrays in the buffer. The results' arrays go after it."""
+    combine: Combine | None = None
 
 
 class Done(msgspec.Struct, tag=True):

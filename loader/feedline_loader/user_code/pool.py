@@ -1,5 +1,6 @@
 """Loading users' code, and spreading a batch over workers that are replaced when they fail."""
 
+import itertools
 import logging
 import math
 import os
@@ -11,12 +12,13 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from feedline_loader.user_code.commands import Load
+from feedline_loader.user_code.commands import Combine, Load
 from feedline_loader.user_code.names import check_allowed
 from feedline_loader.user_code.processes import PEER_GONE, Parent, Root, Worker, WorkerLost
 from feedline_protocol.code import OWNER_FILE, Code, Owner, name_of
@@ -112,17 +114,39 @@ class Program:
         item's result is None. The results' arrays lie in shared memory, which is reused once they
         have been collected, so copy an array to keep it beyond its batch.
         """
+        return self._map(task, items, seeds, None)
+
+    def map_and_combine(
+        self,
+        task: Callable[[Any, Any, Any], Any],
+        combine: Callable[[list[Any], Any], Any],
+        argument: Any,
+        items: Sequence[Any],
+        seeds: Words,
+    ) -> tuple[list[Any], dict[int, str]]:
+        """Like `map`, but with one result for each chunk of items, which costs far less per item.
+
+        A worker runs `task(loaded, argument, item)` on each item of its chunk, and then
+        `combine(values, allocate)` on the values of the items that did not fail. `allocate(size)`
+        gives shared memory, which is sent with no copy. A value that `combine` fails on is an error
+        of its item.
+        """
+        return self._map(task, items, seeds, Combine(_name(combine), argument))
+
+    def _map(
+        self, task: Callable[..., Any], items: Sequence[Any], seeds: Words, combine: Combine | None
+    ) -> tuple[list[Any], dict[int, str]]:
         size = max(1, min(_MAX_CHUNK_ITEMS, math.ceil(len(items) / self._options.count)))
-        chunks = [slice(start, start + size) for start in range(0, len(items), size)]
-        futures = [
-            self._threads.submit(self._run_chunk, _name(task), items[rows], seeds[rows].tolist())
-            for rows in chunks
-        ]
+        run = partial(self._run_chunk, _name(task), combine)
+        futures = {
+            start: self._threads.submit(run, items[start:stop], seeds[start:stop].tolist())
+            for start, stop in itertools.pairwise(range(0, len(items) + size, size))
+        }
         results: list[Any] = []
         errors: dict[int, str] = {}
-        for future in futures:
+        for start, future in futures.items():
             chunk_results, chunk_errors = future.result()
-            errors.update({len(results) + row: reason for row, reason in chunk_errors.items()})
+            errors.update({start + row: reason for row, reason in chunk_errors.items()})
             results += chunk_results
         return results, errors
 
@@ -145,7 +169,7 @@ class Program:
             return self._parent
 
     def _run_chunk(
-        self, task: str, items: Sequence[Any], seeds: list[int]
+        self, task: str, combine: Combine | None, items: Sequence[Any], seeds: list[int]
     ) -> tuple[list[Any], dict[int, str]]:
         rows, errors = list(range(len(items))), dict[int, str]()
         failures: Counter[int | None] = Counter()
@@ -154,7 +178,9 @@ class Program:
             try:
                 with _core(self._cores) as release_core:
                     chunk = [items[row] for row in rows], [seeds[row] for row in rows]
-                    results, done = worker.run(task, *chunk, self._options.timeout, release_core)
+                    results, done = worker.run(
+                        task, *chunk, self._options.timeout, release_core, combine
+                    )
                 break
             except WorkerLost as lost:
                 row = None if lost.item is None else rows[lost.item]
@@ -173,6 +199,8 @@ class Program:
         else:
             self._idle.append(worker)
         errors.update({rows[index]: reason for index, reason in done.errors.items()})
+        if combine:
+            return results, errors
         by_row = dict(zip(rows, results, strict=True))
         return [by_row.get(row) for row in range(len(items))], errors
 

@@ -12,7 +12,17 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from feedline_loader.user_code.buffers import Buffer
-from feedline_loader.user_code.commands import Done, Fork, Kill, Load, Loaded, Run, receive, send
+from feedline_loader.user_code.commands import (
+    Combine,
+    Done,
+    Fork,
+    Kill,
+    Load,
+    Loaded,
+    Run,
+    receive,
+    send,
+)
 from feedline_loader.user_code.forking import ONE_THREAD
 from feedline_protocol.errors import AccessError, LimitError, RecipeError, ServerError
 
@@ -135,13 +145,14 @@ class Worker:
         seeds: list[int],
         timeout: float,
         on_slow: Callable[[], None],
+        combine: Combine | None,
     ) -> tuple[list[Any], Done]:
         """Raises WorkerLost. Calls `on_slow` while a single item takes long."""
         known = len(self._buffers)
         number = next((n for n, each in enumerate(self._buffers) if each.is_free), known)
         buffer = Buffer() if number == known else self._buffers[number]
         buffer.clear()
-        run = Run(task, number, list(map(buffer.write, items)), seeds, buffer.used)
+        run = Run(task, number, list(map(buffer.write, items)), seeds, buffer.used, combine)
         try:
             send(self._connection, run)
             if number == known:

@@ -5,10 +5,14 @@ import pkgutil
 import resource
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from feedline_loader.user_code.buffers import Buffer
 from feedline_loader.user_code.commands import Done, Run, receive, send
@@ -60,6 +64,10 @@ def _run_items(
 ) -> tuple[list[bytes], dict[int, str]]:
     task: Callable[[Any, Any], Any] = pkgutil.resolve_name(run.task)
     buffer.used = run.used
+    encode: Callable[[Any], Any] = buffer.write
+    if run.combine:
+        task = partial(_with_argument, task, run.combine.argument)
+        encode = _unchanged
     results, errors = [], {}
     for index, (item, seeds) in enumerate(zip(run.items, seeder.derive(run.seeds), strict=True)):
         buffer.running_item = index
@@ -67,9 +75,9 @@ def _run_items(
             seeder.seed(seeds)
             try:
                 # The item is copied, because the user's code may change it or keep it.
-                outcome = buffer.write(task(loaded, *buffer.read([item], copy=True))), None
+                outcome = encode(task(loaded, *buffer.read([item], copy=True))), None
             except BaseException as error:
-                outcome = buffer.write(None), describe_error(error)
+                outcome = encode(None), describe_error(error)
             # A library that the task has just imported was not seeded, so run the item again.
             if not seeder.update():
                 break
@@ -77,7 +85,33 @@ def _run_items(
         if outcome[1] is not None:
             errors[index] = outcome[1]
     buffer.running_item = -1
+    if run.combine:
+        results = [_combine(pkgutil.resolve_name(run.combine.function), results, errors, buffer)]
     return results, errors
+
+
+def _with_argument(task: Callable[..., Any], argument: Any, loaded: object, item: Any) -> Any:
+    return task(loaded, argument, item)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _combine(
+    combine: Callable[..., Any], values: list[Any], errors: dict[int, str], buffer: Buffer
+) -> bytes:
+    """Adds the values that cannot be combined to `errors`."""
+    good = {index: value for index, value in enumerate(values) if index not in errors}
+    with suppress(Exception):
+        return buffer.write(combine(list(good.values()), buffer.allocate))
+    for index, value in list(good.items()):
+        try:
+            combine([value], partial(np.empty, dtype=np.uint8))
+        except Exception as error:
+            errors[index] = describe_error(error)
+            del good[index]
+    return buffer.write(combine(list(good.values()), buffer.allocate))
 
 
 def _private_memory() -> int:
