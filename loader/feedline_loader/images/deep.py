@@ -84,28 +84,26 @@ def read_tiff(data: bytes, max_pixels: int, *, wants_bands: bool) -> StoredImage
         page = tiff.pages.first
     except Exception:  # Pillow may still read it, or else reports the damage.
         return None
-    if page.photometric not in _GREY_OR_RGB:
+    is_packed = not isinstance(page.bitspersample, int) or page.bitspersample < 8
+    if is_packed or page.photometric not in _GREY_OR_RGB:
         return None
     mode = _tiff_mode(page)
-    is_stack = page.samplesperpixel == 1 and (page.is_shaped or wants_bands)
-    shape = tiff.series[0].shape if is_stack else ()
-    # tifffile writes an array of [height, width, bands] as one narrow page for each row.
-    has_row_pages = len(shape) == 3 and page.shape == shape[1:] and shape[2] < min(shape[:2])
-    if has_row_pages or (len(shape) == 3 and wants_bands):
-        _check_value_limit(math.prod(shape), max_pixels)
-        values = tiff.series[0].asarray(maxworkers=1)
-        values = values if has_row_pages else np.moveaxis(values, 0, 2)
-        mode = "RGB" if values.shape[2] == 3 else None
-    elif page.bitspersample == 1 or (_is_ordinary(page, mode) and not wants_bands):
+    has_row_pages = _has_row_pages(page)
+    if not (has_row_pages or wants_bands) and _is_ordinary(page, mode):
         return None
-    else:
-        check_pixel_limit(page.imagelength * page.imagewidth, max_pixels)
-        _check_value_limit(max(page.size, math.prod(page.chunks)), max_pixels)
-        if max(np.add(page.dataoffsets, page.databytecounts)) > len(data):
+    pages = [page]
+    if has_row_pages or (wants_bands and page.samplesperpixel == 1):
+        # Not `tiff.series`, which opens any other files that the metadata names.
+        pages = [each for each in tiff.pages if each.shape == page.shape]
+    check_pixel_limit(page.imagelength * page.imagewidth, max_pixels)
+    _check_value_limit(len(pages) * max(page.size, math.prod(page.chunks)), max_pixels)
+    values = np.concatenate([_read_page(each, len(data)) for each in pages], axis=2)
+    if has_row_pages:
+        if len(pages) < _shape_written(page)[0]:
             raise truncated_error("TIFF")
-        # The axes are (separate bands, depth, height, width, interleaved bands).
-        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-        values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
+        values = values.transpose(2, 0, 1)
+    if len(pages) > 1:
+        mode = "RGB" if values.shape[2] == 3 else None
     if values.dtype.kind not in "uif":
         raise SampleError(f"it holds {values.dtype.name} values, which are not pixel levels")
     has_full_range = values.dtype.kind == "u" and values.dtype.itemsize <= 2
@@ -116,11 +114,32 @@ def read_tiff(data: bytes, max_pixels: int, *, wants_bands: bool) -> StoredImage
     return StoredImage(values, (0, top) if has_full_range else None, mode, orientation)
 
 
+def _shape_written(page: tifffile.TiffPage) -> list[int]:
+    """The shape of the array that tifffile was given, if it wrote the file."""
+    found = re.match(r'\{"shape": \[([\d, ]+)\]', page.description)
+    return list(map(int, re.findall(r"\d+", found[1]))) if found else []
+
+
+def _has_row_pages(page: tifffile.TiffPage) -> bool:
+    """tifffile writes an array of [height, width, bands] as one narrow page for each row."""
+    shape = _shape_written(page)
+    return len(shape) == 3 and list(page.shape) == shape[1:] and shape[2] < min(shape[:2])
+
+
+def _read_page(page: tifffile.TiffPage, file_size: int) -> NDArray[Any]:
+    """[height, width, bands]"""
+    if max(np.add(page.dataoffsets, page.databytecounts)) > file_size:
+        raise truncated_error("TIFF")
+    # The axes are (separate bands, depth, height, width, interleaved bands).
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    return np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
+
+
 def _is_ordinary(page: tifffile.TiffPage, mode: str | None) -> bool:
     """Whether Pillow reads the page, and loses nothing of it."""
-    is_shallow = page.dtype == np.uint8 or not isinstance(page.bitspersample, int)
     is_grey_or_marked_rgb = page.samplesperpixel < 3 or page.photometric == tifffile.PHOTOMETRIC.RGB
-    return is_shallow and is_grey_or_marked_rgb and len(mode or "") == page.samplesperpixel
+    has_no_extra_bands = len(mode or "") == page.samplesperpixel
+    return bool(page.dtype == np.uint8 and is_grey_or_marked_rgb and has_no_extra_bands)
 
 
 def _tiff_mode(page: tifffile.TiffPage) -> Any:

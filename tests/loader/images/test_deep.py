@@ -99,7 +99,7 @@ def test_value_range_gives_the_pixels_and_its_absence_a_warning(name):
 FULL = {
     "png": imagecodecs.png_encode(RGB.astype(np.uint16) * 257),
     "float levels": tiff(RGB.astype(np.float32)),
-    "packed 12 bits": imagecodecs.jpeg2k_encode(twelve_bits(RGB), level=0, bitspersample=12),
+    "jpeg 2000 of 12 bits": imagecodecs.jpeg2k_encode(twelve_bits(RGB), level=0, bitspersample=12),
     "ppm of 12 bits": b"P6 30 20 4095\n" + twelve_bits(RGB).astype(">u2").tobytes(),
     "plain ppm": b"P3 30 20 4095\n" + " ".join(map(str, twelve_bits(RGB).ravel())).encode(),
     "rgb and more bands": tiff(BANDS, photometric="rgb", extrasamples=[0] * 5),
@@ -160,6 +160,20 @@ def test_bands_may_be_pages_or_the_channels_of_any_format():
     assert np.array_equal(decode(stack, 1)[0], GREY)
     assert np.array_equal(decode(stack, bands=(0, 1, 2))[0], RGB)
     assert np.array_equal(decode(png(BANDS[..., :4]), 1, bands=[3])[0], ALPHA)
+
+
+def test_metadata_that_names_another_file_is_not_followed(tmp_path):
+    tifffile.imwrite(tmp_path / "other.tif", 255 - GREY)
+    planes = "".join(
+        f'<TiffData FirstC="{index}" IFD="0" PlaneCount="1">{content}</TiffData>'
+        for index, content in enumerate(["", f'<UUID FileName="{tmp_path}/other.tif">b</UUID>'])
+    )
+    ome = (
+        '<?xml version="1.0"?><OME UUID="a"><Image><Pixels DimensionOrder="XYCZT" Type="uint8" '
+        f'SizeX="30" SizeY="20" SizeC="2" SizeZ="1" SizeT="1">{planes}</Pixels></Image></OME>'
+    )
+    with pytest.raises(SampleError, match="it has bands 0 to 0"):
+        decode(tiff(GREY, description=ome, metadata=None), bands=[1])
 
 
 def test_a_tiff_that_cannot_be_read_gives_the_real_reason():
