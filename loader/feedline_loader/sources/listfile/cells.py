@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_loader.sources.files.columns import StoredColumn
 
@@ -60,7 +61,8 @@ class Cells:
         return replace(column, stray_text=next(strays, None) if is_numeric else None)
 
     def _parse(self, parse: Callable[[str], Any], dtype: type) -> StoredColumn:
-        values, gaps = [], []
+        values: list[NDArray[Any]] = []
+        gaps = []
         for texts in (chunk.split("\0") for chunk in self.chunks):
             parsed = {t: parse(t) for t in set(texts) if t.lower() not in MISSING_VALUES}
             values.append(np.fromiter(map(parsed.get, texts, itertools.repeat(0)), dtype))

@@ -125,7 +125,7 @@ def find_layout(
         labels = ()
     elif mask is not None:
         labels = tuple(i for i, n in enumerate(names) if i != mask and n in ("label", "class"))[:1]
-    elif header and (header[path] or rule.delimiter != " " or "label" in names):
+    elif header and (rule.cell(header) or rule.delimiter != " " or "label" in names):
         paths = set(rule.template.columns) if rule.template else {rule.column % len(header)}
         is_metadata = "file_name" in header and Path(spec.path).name in METADATA_FILES
         labels = headings.label_columns(header, samples, paths, is_metadata, where)
@@ -157,7 +157,8 @@ def _find_header(rows: list[Row], width: int, rule: PathRule, spec: ListFile) ->
     if len(above) == width - 1 and not _is_header(above, rule) and spec.path_column not in above:
         follows_count = len(rows) > 1 and "".join(rows[-2][1]).isdecimal()
         are_names = all(re.fullmatch(r"\w*[^\W\d]\w*", cell) for cell in above)
-        if is_certain or follows_count or (width > 3 and are_names):
+        is_aligned = _is_header(["", *above], rule)
+        if is_aligned and (is_certain or follows_count or (width > 3 and are_names)):
             return ["", *above]
     # A header has about as many cells as a sample, and they are not empty.
     fits = len(above) == width or (len(above) > width and rule.delimiter != " ")

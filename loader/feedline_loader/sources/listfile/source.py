@@ -127,8 +127,8 @@ def _read_list(
     aliases = _aliases(layout, has_labels=labels is not None)
     if labels and not labels.are_names and labels.values.shape == (names.count,):
         # As a label, the code 007 is 7. Under its own heading it keeps its type.
-        for name, position in aliases.items():
-            if position is not None and not headings.LABEL.fullmatch(headings.normalize(name)):
+        for name, index in aliases.items():
+            if index is not None and not headings.LABEL.fullmatch(headings.normalize(name)):
                 columns.setdefault(name, label_parser.cells.typed(layout.rule.delimiter))
     return build_index(
         names,
