@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_loader.sources.base import short_digest
 from feedline_loader.sources.shards.find import Shard, ShardList, read_error
@@ -153,6 +154,21 @@ def _compressed_shards(arrays: Arrays) -> list[int]:
     return [number for number, summary in enumerate(summaries) if summary.compressed]
 
 
+class _GrowingArray:
+    """Grows in place, because joining the shards' arrays at the end would take twice the memory."""
+
+    def __init__(self, first: NDArray[Any]) -> None:
+        self._dtype, self._bytes = first.dtype, bytearray(first.tobytes())
+
+    def extend(self, part: NDArray[Any]) -> None:
+        if (dtype := np.result_type(self._dtype, part.dtype)) != self._dtype:
+            self._bytes, self._dtype = bytearray(self.array().astype(dtype).data), dtype
+        self._bytes += part.astype(dtype).tobytes()
+
+    def array(self) -> NDArray[Any]:
+        return np.frombuffer(self._bytes, self._dtype)
+
+
 class _IndexBuilder:
     def __init__(self, shards: ShardList, scan: Callable[[ShardContent], ShardScan]) -> None:
         self._shards, self._scan = shards, scan
@@ -167,27 +183,25 @@ class _IndexBuilder:
         return self._copies[number]
 
     def build(self) -> Arrays:
-        summaries, parts = [], []
+        summaries: list[_Summary] = []
+        joined: dict[str, _GrowingArray] = {}
         for number, shard in enumerate(self._shards):
             try:
                 scan, compressed = self._scan_shard(number)
             except OSError as error:
                 raise read_error(shard.path, error) from error
+            for name in {**joined, **scan.arrays}:
+                if name not in joined:
+                    earlier = np.zeros(sum(summary.samples for summary in summaries), np.uint8)
+                    joined[name] = _GrowingArray(earlier if summaries else scan.arrays[name][:0])
+                joined[name].extend(scan.arrays.get(name, np.zeros(scan.samples, np.uint8)))
             summaries.append(_Summary(scan.samples, scan.good_bytes, scan.damage, compressed))
-            parts.append(scan.arrays)
             self._shard_start += shard.size
             self._report_progress(0)
         self._next_report = 0.0
         self._report_progress(0)
-        arrays = {"summaries": np.array(summaries, np.int64)}
-        for name in dict.fromkeys(name for part in parts for name in part):
-            arrays[name] = np.concatenate(
-                [
-                    part.pop(name) if name in part else np.zeros(summary.samples, np.uint8)
-                    for part, summary in zip(parts, summaries, strict=True)
-                ]
-            )
-        return arrays
+        arrays = {name: growing.array() for name, growing in joined.items()}
+        return {"summaries": np.array(summaries, np.int64), **arrays}
 
     def _scan_shard(self, number: int) -> tuple[ShardScan, bool]:
         """The scan, and whether the shard is compressed."""

@@ -32,7 +32,7 @@ class IndexedLabels:
         self._has_missing = not self._kinds.all()
         is_number, is_name = self._kinds == LabelKind.NUMBER, self._kinds == LabelKind.NAME
         # Labels of the rarer kind are bad samples, so that one corrupt label renumbers no others.
-        self.are_names = np.count_nonzero(is_name) > np.count_nonzero(is_number)
+        self.are_names = bool(np.count_nonzero(is_name) > np.count_nonzero(is_number))
         self._kind = LabelKind.NAME if self.are_names else LabelKind.NUMBER
 
         def first_with(number: int) -> str:

@@ -2,6 +2,7 @@ import subprocess
 
 import pytest
 
+from feedline_loader.sources.shards import braces
 from feedline_loader.sources.shards.braces import expand_braces, has_braces
 from feedline_protocol.errors import SourceError
 
@@ -27,7 +28,7 @@ def test_a_pattern_names_what_bash_makes_of_it(pattern):
     assert has_braces(pattern) == (expected != [pattern])
 
 
-@pytest.mark.slow
-def test_a_pattern_with_too_many_paths_is_refused():
-    with pytest.raises(SourceError, match="more than 1,000,000 files"):
+def test_a_pattern_with_too_many_paths_is_refused(monkeypatch):
+    monkeypatch.setattr(braces, "_MAX_PATHS", 1000)
+    with pytest.raises(SourceError, match="more than 1,000 files"):
         expand_braces("{0..999999999999}")
