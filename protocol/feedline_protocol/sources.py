@@ -276,6 +276,24 @@ class WebDataset(BaseSource, frozen=True, tag="webdataset"):
     label_key: Name | None = None
 
 
+class Parquet(BaseSource, frozen=True, tag="parquet"):
+    """Parquet files, which the server reads with the `parquet` extra.
+
+    `path` is one or more files, folders, globs or brace patterns. Every column of the files is a
+    column, and "objects.bbox" is a value inside a struct. The columns `image`, `label` and `mask`
+    are those that the `_column` options name, by default the only ones that fit.
+
+    An image is stored as bytes, as a path, or as Hugging Face's struct of both. Relative paths
+    start from `root`, by default the files' folder.
+    """
+
+    path: Name | tuple[Name, ...]
+    image_column: Name | None = None
+    label_column: Name | None = None
+    mask_column: Name | None = None
+    root: str | None = None
+
+
 class Mix(BaseSource, frozen=True, tag="mix"):
     """Several sources joined in order. The added column `source` is each sample's source index.
 
@@ -285,7 +303,7 @@ class Mix(BaseSource, frozen=True, tag="mix"):
 
     _converters: ClassVar = {"sources": paths_to_sources}
 
-    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset, ...]
+    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet, ...]
     weights: tuple[Weight, ...] | None = None
 
     def check(self) -> None:
@@ -299,4 +317,4 @@ class Mix(BaseSource, frozen=True, tag="mix"):
             self.refuse("weights", "must hold one number per source, and not only zeros")
 
 
-Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Mix
+Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Mix

@@ -17,6 +17,7 @@ from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
 from feedline_loader.sources.mix import open_mix
+from feedline_loader.sources.parquet import open_parquet
 from feedline_loader.sources.sampling.classes import keep_classes
 from feedline_loader.sources.sampling.values import ValueReader
 from feedline_loader.sources.tfrecord.source import TFRecordSource
@@ -32,6 +33,7 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
     specs.Items: open_items,
     specs.ListFile: open_list,
     specs.Mix: lambda spec, context: open_mix(spec, context, open_source),
+    specs.Parquet: open_parquet,
     specs.TFRecord: TFRecordSource,
     specs.WebDataset: WebDatasetSource,
 }

@@ -9,6 +9,7 @@ from feedline_loader.sources.archive.paths import is_archive, split_archive_path
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile.source import find_metadata
+from feedline_loader.sources.parquet.format import PARQUET
 from feedline_loader.sources.shards.braces import has_braces
 from feedline_loader.sources.shards.find import without_braces
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
@@ -32,6 +33,7 @@ class _Format(NamedTuple):
 
 # The first match wins. Any other file is a list file, and any other folder is a folder of images.
 _FORMATS = (
+    _Format(PARQUET.matches, specs.Parquet, is_sharded=True),
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
     _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
     _Format(is_archive, specs.Folder, is_sharded=False),
