@@ -535,6 +535,11 @@ class Loader:
                 )
             return self._indexed
 
+    def _make_schedule(self, order: Order, ranks: Ranks) -> Schedule:
+        if self._batch_sampler is None:
+            return RecipeSchedule(self.recipe, order, ranks, self.repeat)
+        return SamplerSchedule(self._batch_sampler, order, ranks, self.repeat)
+
     def _make_prefetcher(self, ranks: Ranks) -> Prefetcher:
         upload = self._uploader()  # First, because it settles which GPU `_gpu_uuid` names.
         pool, order = self._connect(), self._order()
@@ -545,11 +550,7 @@ class Loader:
             transform=self.transform,
             upload=upload,
         )
-        schedule: Schedule
-        if self._batch_sampler is None:
-            schedule = RecipeSchedule(self.recipe, order, ranks, self.repeat)
-        else:
-            schedule = SamplerSchedule(self._batch_sampler, order, ranks, self.repeat)
+        schedule = self._make_schedule(order, ranks)
         self._error_budget.rank_samples = order.count // ranks.world_size
         return Prefetcher(
             pool, schedule, collate, self._tracker, self._stats, self._error_budget, self._prefetch

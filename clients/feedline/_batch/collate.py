@@ -92,8 +92,7 @@ class Collator:
 
     def _collate(self, step: Step, reply: ReceivedBatch) -> Any:
         batch = self._unstacked_batch(step, reply)
-        if self.unbatched or self.collate_fn:
-            self._rebuild_nested(batch)
+        self._rebuild_nested(batch)
         if self.unbatched:
             if not (len(batch.ids) and batch.mask[0]) and self.recipe.last_batch != "pad":
                 return SKIPPED
@@ -108,14 +107,14 @@ class Collator:
         for name, column in fields.items():
             if is_nested(column):
                 fields[name] = stack_samples(column, name, batch.names)
-            elif isinstance(column, list):
+            elif isinstance(column, list) and self.specs[name].dtype != NESTED_DTYPE:
                 fields[name] = _stack(column, self.specs[name], batch.names)
         return self._to_output(batch)
 
     def _rebuild_nested(self, batch: Batch) -> None:
-        """Replace each nested column with its values, as the data set returned them."""
+        """Replace each nested column that will not be stacked with the data set's own values."""
         for name, column in batch.items():
-            if is_nested(column):
+            if is_nested(column) and (self.unbatched or self.collate_fn or self.specs[name].ragged):
                 batch[name] = to_samples(
                     gather(column),
                     len(column),

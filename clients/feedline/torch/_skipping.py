@@ -75,14 +75,7 @@ class _BatchReader:
 
     def _iterate_from(self, start: Cursor) -> Iterator[Any]:
         loader, tracker = self._loader, self._loader._tracker
-        if not (loaded := tracker.next_start()).used:
-            tracker.move_to(tracker.followed.position_at(start))
-        elif loaded != start:
-            raise StateError(
-                f"The loader's state resumes after {loaded.used} samples of epoch {loaded.epoch}, "
-                f"but the skipped batches hold {start.used}. Iterate over the loader itself: with "
-                "a loaded state, it needs no skip_first_batches()."
-            )
+        skip_to(loader, start)
         if not loader.collate_fn:
             return iter(loader)
         if loader.transform or getattr(loader, "device", None):
@@ -94,3 +87,16 @@ class _BatchReader:
         samples = copy.copy(loader)
         samples.collate_fn, samples._tracker = list, tracker
         return iter(samples)
+
+
+def skip_to(loader: feedline.Loader, start: Cursor) -> None:
+    """Make the next loop begin at `start`. A loaded state must agree with that."""
+    tracker = loader._tracker
+    if not (loaded := tracker.next_start()).used:
+        tracker.move_to(tracker.followed.position_at(start))
+    elif loaded != start:
+        raise StateError(
+            f"The loader's state resumes after {loaded.used} samples of epoch {loaded.epoch}, "
+            f"but the skipped batches hold {start.used}. Iterate over the loader itself: with "
+            "a loaded state, it needs no skip_first_batches()."
+        )

@@ -9,9 +9,9 @@ from feedline_protocol.messages import FieldSpec
 from feedline_protocol.nested import NESTED_DTYPE, NestedRow, gather, rebuild
 
 
-def describe_nested(name: str, column: Sequence[NestedRow]) -> FieldSpec:
+def describe_nested(name: str, column: Sequence[NestedRow], *, ragged: bool) -> FieldSpec:
     values = rebuild(gather(column), len(column), lambda arrays: arrays.stack.joined())
-    return FieldSpec(name, NESTED_DTYPE, (), parts=(_describe(name, values),))
+    return FieldSpec(name, NESTED_DTYPE, (), ragged, parts=(_describe(name, values),))
 
 
 def _describe(name: str, values: Sequence[Any]) -> FieldSpec:

@@ -110,7 +110,7 @@ class Schema:
 def _describe(name: str, column: Column, *, ragged: bool, varying: tuple[int, ...]) -> FieldSpec:
     """An axis has a fixed length if all rows agree on that length and it is not in `varying`."""
     if is_nested(column):
-        return describe_nested(name, column)
+        return describe_nested(name, column, ragged=ragged)
     if not is_numeric(column):
         items = [item for row in column for item in (row if isinstance(row, list) else [row])]
         kind = "str" if any(isinstance(item, str) for item in items) else "bytes"

@@ -16,6 +16,7 @@ from feedline_loader.row_errors import map_rows, reject_rows
 from feedline_protocol import ops
 from feedline_protocol.columns import Column, common_dtype, is_empty
 from feedline_protocol.errors import RecipeError, SampleError
+from feedline_protocol.nested import NestedRow
 
 
 def as_numbers(value: Any, description: str) -> Array:
@@ -24,6 +25,11 @@ def as_numbers(value: Any, description: str) -> Array:
         return np.asarray(value)
     if value is None:
         raise SampleError(f"the record lacks {description}")
+    if isinstance(value, NestedRow):
+        raise SampleError(
+            f"{description} holds nested values, and its ops need numbers; name one of the values, "
+            'as in Field(column="label.boxes")'
+        )
     if is_empty(value):
         return np.empty(0, np.int64)
     if isinstance(value, list) and isinstance(value[0], np.ndarray):

@@ -11,7 +11,7 @@ import numpy as np
 from feedline_loader.sources.base import Rows, Source, SourceContext, short_digest
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
-from feedline_protocol.keyed import Ids
+from feedline_protocol.keyed import Ids, Words
 from feedline_protocol.messages import NO_LABEL
 
 
@@ -109,6 +109,7 @@ class MixedSource(Source):
         self.classes = classes
         counts = [len(classes or ()), *(part.num_classes or 0 for part in parts)]
         self.num_classes = max(counts) or None
+        self.runs_code = any(part.runs_code for part in parts)
         self.is_multi_hot = all(part.is_multi_hot for part in parts)
         self.labels_are_sets = any(part.labels_are_sets for part in parts) and not any(
             part.is_multi_hot for part in parts
@@ -145,11 +146,14 @@ class MixedSource(Source):
         return names
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
+        return self.read_seeded(ids, columns, ids.astype(np.uint64))
+
+    def read_seeded(self, ids: Ids, columns: Sequence[str], seeds: Words) -> Rows:
         merged: dict[str, Any] = {column: [None] * len(ids) for column in columns}
         errors = {}
         for number, rows, part_ids in self._group_by_part(ids):
             present = [name for name in columns if name != "source" and self._in_part[name][number]]
-            part = self.parts[number].read(part_ids, present)
+            part = self.parts[number].read_seeded(part_ids, present, seeds[rows])
             if number in self._renumberings and "label" in present:
                 self._renumberings[number].apply(part)
             errors.update({rows[row]: reason for row, reason in part.errors.items()})

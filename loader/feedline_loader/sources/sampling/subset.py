@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline_loader.sources.base import Rows, Source, short_digest
-from feedline_protocol.keyed import Ids
+from feedline_protocol.keyed import Ids, Words
 
 
 class Subset(Source):
@@ -45,8 +45,11 @@ class Subset(Source):
         return self.whole.names(self.ids[ids])
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
+        return self.read_seeded(ids, columns, self.ids[ids].astype(np.uint64))
+
+    def read_seeded(self, ids: Ids, columns: Sequence[str], seeds: Words) -> Rows:
         stored = [column for column in columns if column != "label"]
-        rows = self.whole.read(self.ids[ids], stored) if stored else Rows({})
+        rows = self.whole.read_seeded(self.ids[ids], stored, seeds) if stored else Rows({})
         if "label" in columns:
             rows.columns["label"] = self.labels[ids]
         return rows
