@@ -1,6 +1,7 @@
 """The sources that a recipe can read its samples from."""
 
 from feedline_protocol.sources import (
+    Arrays,
     Auto,
     Folder,
     Items,
@@ -14,6 +15,7 @@ from feedline_protocol.sources import (
 )
 
 __all__ = [
+    "Arrays",
     "Auto",
     "Folder",
     "Items",

@@ -1,8 +1,4 @@
-"""How a recipe refers to a user's code: by a name, or as an object that has been pickled.
-
-No message holds a pickle. A recipe holds only the pickle's digest, and a client writes the pickle
-into the folder of its own private server. A shared server has no such folder.
-"""
+"""How a recipe refers to a user's code: by a name, or as an object that has been pickled."""
 
 import hashlib
 import io
@@ -11,12 +7,13 @@ import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from feedline_protocol.attachments import Attachment, Digest, attach, attachments
 from feedline_protocol.errors import MissingExtraError, RecipeError
-from feedline_protocol.spec import Name, Spec
+from feedline_protocol.spec import Name
 
 OWNER_FILE = "owner.msgpack"
 """The file in a private server's folder that holds an `Owner`."""
@@ -24,29 +21,17 @@ OWNER_FILE = "owner.msgpack"
 _CODE_NAME = re.compile(r"(?!\d)\w+(\.\w+)*:(?!\d)\w+")
 
 
-class Pickled(Spec, frozen=True, dict=True):
+class Pickled(Attachment, frozen=True):
     """An object of the trainer's process, as it was when it was put into the recipe."""
 
     name: Name
     """The name of the function or of the object's class. Unlike the digest, it is the same in
     every process, so it is what checkpoints and ranks compare."""
-    digest: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
-
-    @property
-    def data(self) -> bytes | None:
-        """The pickle. None in a recipe that was parsed from a message or a file."""
-        return vars(self).get("_data")
+    digest: Digest
 
     @property
     def file_name(self) -> str:
-        """The pickle's name in a private server's folder."""
         return f"{self.digest}.pickle"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _with_data, (self.name, self.digest, self.data)
-
-    def __copy__(self) -> "Pickled":
-        return self
 
 
 Code = str | Pickled
@@ -84,7 +69,7 @@ def as_code(value: Any) -> Code:
     # The module is left out, because a script's module is "__main__" in one process and
     # "__mp_main__" in the processes that it spawns.
     data = _pickle(value, named.__qualname__)
-    return _with_data(named.__qualname__, hashlib.sha256(data).hexdigest(), data)
+    return attach(Pickled, data, named.__qualname__, hashlib.sha256(data).hexdigest())
 
 
 def as_function(value: Any) -> Code:
@@ -110,20 +95,7 @@ def name_of(code: Code) -> str:
 
 def pickled_objects(part: object) -> Iterator[Pickled]:
     """The pickled objects in a recipe, or in a part of one."""
-    if isinstance(part, Pickled):
-        yield part
-    elif isinstance(part, Spec):
-        for value in msgspec.structs.astuple(part):
-            yield from pickled_objects(value)
-    elif isinstance(part, tuple) and part and isinstance(part[0], Spec):
-        for item in part:
-            yield from pickled_objects(item)
-
-
-def _with_data(name: str, digest: str, data: bytes | None) -> Pickled:
-    pickled = Pickled(name, digest)
-    vars(pickled)["_data"] = data
-    return pickled
+    return (each for each in attachments(part) if isinstance(each, Pickled))
 
 
 def _is_importable(module: ModuleType) -> bool:

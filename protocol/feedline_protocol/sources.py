@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from feedline_protocol.arrays import ArrayArgument, as_array
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.sampling import Weight
 from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec, bools_to_ints
@@ -294,6 +295,41 @@ class Parquet(BaseSource, frozen=True, tag="parquet"):
     root: str | None = None
 
 
+def _path_of_arrays(value: Any) -> Any:
+    if value is None or isinstance(value, str | os.PathLike):
+        return value and os.fspath(value)
+    raise RecipeError(
+        f"Arrays: path must name an .npy or .npz file, but is a {type(value).__name__}. Pass "
+        "arrays by keyword, as in Arrays(image=x, label=y)."
+    )
+
+
+class Arrays(BaseSource, frozen=True, tag="arrays"):
+    """NumPy arrays with a row for each sample. Columns: `image`, which holds pixels, and `label`.
+
+    `path` is an .npy file of images, or an .npz file, whose other arrays are columns too. `image`,
+    `label` and `mask` each take the name of an array in `path`, an .npy file, or an array in
+    memory, which needs a private server. Those left out are found in `path` by their names.
+    `channels_first` is needed only if the shape of the images does not show it.
+    """
+
+    _raw_converters: ClassVar = {
+        "path": _path_of_arrays,
+        **dict.fromkeys(("image", "label", "mask"), as_array),
+    }
+
+    path: Name | None = None
+    image: ArrayArgument = None
+    label: ArrayArgument = None
+    mask: ArrayArgument = None
+    channels_first: bool | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.path is None and self.image is None:
+            self.refuse("image", "must be given if there is no path")
+
+
 class Mix(BaseSource, frozen=True, tag="mix"):
     """Several sources joined in order. The added column `source` is each sample's source index.
 
@@ -303,7 +339,7 @@ class Mix(BaseSource, frozen=True, tag="mix"):
 
     _converters: ClassVar = {"sources": paths_to_sources}
 
-    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet, ...]
+    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays, ...]
     weights: tuple[Weight, ...] | None = None
 
     def check(self) -> None:
@@ -317,4 +353,4 @@ class Mix(BaseSource, frozen=True, tag="mix"):
             self.refuse("weights", "must hold one number per source, and not only zeros")
 
 
-Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Mix
+Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays | Mix

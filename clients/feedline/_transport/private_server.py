@@ -10,16 +10,17 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
 from feedline._distributed.ranks import Ranks
 from feedline._transport.server_output import relay_output
-from feedline_protocol.code import OWNER_FILE, Owner, pickled_objects
+from feedline_protocol.attachments import attachments
+from feedline_protocol.code import OWNER_FILE, Owner
 from feedline_protocol.errors import ServerError, error_named
 from feedline_protocol.recipe import Recipe
 
@@ -86,7 +87,7 @@ class PrivateServer:
         self._gpu = gpu
         self._users = 0
         self._restarts = 0
-        self._pickle_users: Counter[str] = Counter()
+        self._file_users: Counter[str] = Counter()
         is_short = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_PATH_BYTES - 30
         # Only this user can enter the folder, so nobody else can reach the socket or add a pickle.
         self._folder = tempfile.mkdtemp(prefix="feedline-", dir=None if is_short else "/tmp")
@@ -142,32 +143,35 @@ class PrivateServer:
     def reset_restart_count(self) -> None:
         self._restarts = 0
 
-    def hand_over_code(self, recipe: Recipe) -> list[str]:
-        """Write what the server needs to run the recipe's code. Pass the result to `release`.
+    def hand_over(self, recipe: Recipe) -> list[str]:
+        """Write the recipe's attachments, and what its code needs. Pass the result to `release`.
 
         Releases the server if that fails.
         """
-        pickles = {each.file_name: each.data for each in pickled_objects(recipe) if each.data}
+        files = {each.file_name: each for each in attachments(recipe) if each.data is not None}
+        owner = msgspec.msgpack.encode(_describe_owner())
         try:
             with _lock:
-                self._pickle_users.update(pickles.keys())
-                self._write(OWNER_FILE, msgspec.msgpack.encode(_describe_owner()))
-                for name, data in pickles.items():
-                    if self._pickle_users[name] == 1:
-                        self._write(name, data)
-        except OSError as error:
-            self.release(pickles)
+                self._file_users.update(files.keys())
+                self._write(OWNER_FILE, lambda file: file.write(owner))
+                for name, attachment in files.items():
+                    if not Path(self._folder, name).exists():
+                        self._write(name, attachment.write_to)
+        except BaseException as error:
+            self.release(files)
+            if not isinstance(error, OSError):
+                raise
             raise ServerError(
                 f"Cannot write to the private server's folder, {self._folder}: {error.strerror}. "
                 "Set TMPDIR to a folder with more space."
             ) from None
-        return list(pickles)
+        return list(files)
 
-    def release(self, code_files: Iterable[str] = ()) -> None:
+    def release(self, files: Iterable[str] = ()) -> None:
         with _lock:
-            for name in code_files:
-                self._pickle_users[name] -= 1
-                if not self._pickle_users[name]:
+            for name in files:
+                self._file_users[name] -= 1
+                if not self._file_users[name]:
                     Path(self._folder, name).unlink(missing_ok=True)
             self._users -= 1
             if self._users:
@@ -183,11 +187,15 @@ class PrivateServer:
             self._warnings_file.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
         """The server never sees a part of the file."""
         partial = Path(self._folder, "partial")
-        partial.write_bytes(data)
-        partial.replace(partial.with_name(name))
+        try:
+            with partial.open("wb") as file:
+                write(file)
+            partial.replace(partial.with_name(name))
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _suits(self, options: dict[str, Any], gpu: str | None) -> bool:
         """Empty `options` match any options, and no `gpu` matches any GPU."""

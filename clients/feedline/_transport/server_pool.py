@@ -162,7 +162,7 @@ class ServerPool:
         require_descriptors(DESCRIPTORS_PER_POOL + for_servers + _SPARE_DESCRIPTORS)
         if options.is_private:
             self._private = PrivateServer.acquire(options.server_options, self._node, preferred_gpu)
-            self._code_files = self._private.hand_over_code(recipe)
+            self._attached_files = self._private.hand_over(recipe)
             addresses, base = (self._private.address,), options.working_folder
         self._discovery = ServerDiscovery(addresses, options.lookup)
         self._open_request = messages.Open(
@@ -548,7 +548,7 @@ class ServerPool:
         self._context.term()
         self._wakeup.close()
         if self._private is not None:
-            self._private.release(self._code_files)
+            self._private.release(self._attached_files)
 
 
 def _describe_late(server: _Server) -> str:

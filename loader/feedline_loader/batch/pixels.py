@@ -4,10 +4,12 @@ import base64
 import binascii
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from feedline_loader.images.arrays import convert_arrays, encode_png
 from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.prepare import prepare
 from feedline_loader.ops.values import as_numbers
@@ -32,8 +34,19 @@ def load_images(
 
     `report_loss` gets the column's name and the warning for each image that is mostly lost.
     """
+    if isinstance(op, Decode) and _is_pixels(column := columns[name], dimensions=(3, 4)):
+        with suppress(SampleError):  # The rows that are at fault are found below.
+            pixels = convert_arrays(np.asarray(column), op, max_pixels)
+            return ImageJob(list(pixels), None, {}, np.tile(pixels.shape[1:3], (len(pixels), 1)))
     blobs = list(columns[name])
+    converted: dict[int, Array] = {}
     if not set(map(type, blobs)) <= {bytes, memoryview}:
+        if isinstance(op, Decode) and any(map(_is_pixels, blobs)):
+            blobs = map_rows(lambda value: _converted(value, op, max_pixels), blobs)
+            if all(map(_is_pixels, blobs)):
+                return _job_of_arrays(blobs)
+            converted = {row: blob for row, blob in enumerate(blobs) if _is_pixels(blob)}
+            blobs = [b"" if row in converted else blob for row, blob in enumerate(blobs)]
         blobs = map_rows(lambda value: _image_bytes(value, name), blobs)
     if isinstance(op, Decode):
         encoded = prepare(
@@ -44,6 +57,10 @@ def load_images(
             known_sizes=known_sizes,
             conversion=Conversion.of(op),
         )
+        # A Mix may give both arrays and files, but a job cannot hold both.
+        for row, pixels in converted.items():
+            encoded.blobs[row], encoded.sizes[row] = encode_png(pixels), pixels.shape[:2]
+            del encoded.errors[row]
         for loss in encoded.losses.values():
             report_loss(name, loss)
         if encoded.errors:
@@ -51,7 +68,19 @@ def load_images(
         return ImageJob(encoded.blobs, op, {}, encoded.sizes)
     shapes = [columns[shape_column] for shape_column in op.extra_columns()]
     arrays = map_rows(lambda blob, *shape: _raw_pixels(op, blob, shape), blobs, *shapes)
+    return _job_of_arrays(arrays)
+
+
+def _job_of_arrays(arrays: list[Any]) -> ImageJob:
     return ImageJob(arrays, None, {}, np.array([array.shape[:2] for array in arrays], np.int64))
+
+
+def _is_pixels(value: Any, dimensions: tuple[int, int] = (2, 3)) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim in dimensions and value.size > 0
+
+
+def _converted(value: Any, op: Decode, max_pixels: int) -> Any:
+    return convert_arrays(value[None], op, max_pixels)[0] if _is_pixels(value) else value
 
 
 def _image_bytes(value: Any, name: str) -> bytes | memoryview:

@@ -52,11 +52,11 @@ def to_8_bits(stored: StoredImage, conversion: Conversion) -> tuple[Image.Image,
     if values.dtype == np.uint8:
         levels, loss = colours, None
     else:
-        levels = _levels(colours, stored.full_range, conversion.value_range)
+        levels = to_levels(colours, stored.full_range, conversion.value_range)
         loss = _describe_lost_range(colours, levels, stored.full_range, conversion.value_range)
     if alpha.size:
         opaque = (0.0, 1.0) if alpha.dtype.kind == "f" else None
-        levels = np.dstack([levels, _levels(alpha, stored.full_range, opaque)])
+        levels = np.dstack([levels, to_levels(alpha, stored.full_range, opaque)])
     image = Image.frombytes(mode, values.shape[1::-1], levels.tobytes())
     return (image.convert(mode.upper()) if mode.endswith("a") else image), loss
 
@@ -75,7 +75,7 @@ def _choose_bands(stored: StoredImage, bands: tuple[int, ...] | None) -> tuple[N
     return stored.values[..., : len(stored.mode)], stored.mode
 
 
-def _levels(
+def to_levels(
     values: NDArray[Any],
     full_range: tuple[int, int] | None,
     value_range: tuple[float, float] | None,

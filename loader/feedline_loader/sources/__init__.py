@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from feedline_loader.sources.archive.source import open_folder_or_archive
+from feedline_loader.sources.arrays.source import ArraySource
 from feedline_loader.sources.auto import detect_source
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_loader.sources.file_kinds import raise_if_other_kind
@@ -28,6 +29,7 @@ from feedline_protocol.errors import SourceError
 __all__ = ["Source", "SourceContext", "open_source"]
 
 _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
+    specs.Arrays: ArraySource,
     specs.Auto: lambda spec, context: open_source(detect_source(spec, context), context),
     specs.Folder: open_folder_or_archive,
     specs.Items: open_items,

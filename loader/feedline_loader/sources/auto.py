@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline_loader.sources.archive.paths import is_archive, split_archive_path
+from feedline_loader.sources.arrays.files import NUMPY
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile.source import find_metadata
@@ -36,6 +37,7 @@ _FORMATS = (
     _Format(PARQUET.matches, specs.Parquet, is_sharded=True),
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
     _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
+    _Format(NUMPY.matches, specs.Arrays, is_sharded=False),
     _Format(is_archive, specs.Folder, is_sharded=False),
 )
 

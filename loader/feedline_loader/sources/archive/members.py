@@ -179,5 +179,5 @@ def _to_scan(members: Iterable[_Member]) -> ShardScan:
             yield from member[2:]
 
     table = np.fromiter(numbers(), np.int64)
-    arrays = {"numbers": table, "names": np.frombuffer(names, np.uint8)}
-    return ShardScan(len(table) // len(_NUMBER_FIELDS), arrays)
+    count = len(table) // len(_NUMBER_FIELDS)
+    return ShardScan(count, {"numbers": table, "names": np.frombuffer(names, np.uint8)})

@@ -74,6 +74,7 @@ class ArchiveSource(FileSource):
             place.archive.check_readable(self._members[column])
         archive, path = places["image"]
         super().__init__(archive.title, path.file, FileIndex(arrays), context, trees=[path.file])
+        self.folder = b""
         self.damage = [report for archive in self._archives for report in archive.damage]
         self.warnings = [*self.damage, *self.warnings]
 

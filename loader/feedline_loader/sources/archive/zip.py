@@ -50,7 +50,7 @@ _MAX_LZMA_MEMORY = 1 << 30
 _STREAM_ERRORS = (zlib.error, lzma.LZMAError, OSError)  # bz2 raises OSError.
 
 
-class ContentFile(io.RawIOBase):
+class _ContentFile(io.RawIOBase):
     """A file object for a shard's content. It does not download a shard from its bucket."""
 
     def __init__(self, content: ShardContent) -> None:
@@ -79,7 +79,7 @@ class ContentFile(io.RawIOBase):
 def open_zip(content: ShardContent) -> Iterator[zipfile.ZipFile]:
     """Raises SourceError if the archive, or a member that is read in the block, is damaged."""
     try:
-        with zipfile.ZipFile(io.BufferedReader(ContentFile(content))) as archive:
+        with zipfile.ZipFile(io.BufferedReader(_ContentFile(content))) as archive:
             yield archive
     except (
         *(zipfile.BadZipFile, NotImplementedError, UnicodeError),
@@ -139,7 +139,7 @@ def unpack_members(
 
 
 def _unpack(span: memoryview, method: int, packed: int, size: int, crc: int) -> memoryview | str:
-    if len(span) < LOCAL_HEADER.size or span[:4] != b"PK\x03\x04":
+    if len(span) < LOCAL_HEADER.size or bytes(span[:4]) != b"PK\x03\x04":
         return "its header is corrupt"
     data = span[LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(span)[1:]) :][:packed]
     try:
