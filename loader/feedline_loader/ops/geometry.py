@@ -61,6 +61,12 @@ def pad(
     plan.pad(Padding(build, inputs, mode=mode, fill=fill), offset, size)
 
 
+@image_op(ops.CentralAspect)
+def central_aspect(op: ops.CentralAspect, plan: ImagePlan, draws: Draws) -> None:
+    kept = _fit_within(plan.broadcast(op.aspect), plan.size)
+    plan.crop((plan.size - kept) // 2, kept)
+
+
 @image_op(ops.CentralFraction)
 def central_fraction(op: ops.CentralFraction, plan: ImagePlan, draws: Draws) -> None:
     margin = ((plan.size - plan.size * op.fraction) / 2).astype(np.int64)

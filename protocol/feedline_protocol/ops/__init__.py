@@ -5,6 +5,7 @@ from feedline_protocol.ops.call import Call
 from feedline_protocol.ops.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline_protocol.ops.geometry import (
     CenterCrop,
+    CentralAspect,
     CentralFraction,
     Letterbox,
     RandomCrop,
@@ -33,7 +34,7 @@ from feedline_protocol.ops.values import (
 
 _Image = Decode | RawPixels | Normalize | Layout
 _Resize = Resize | RandomResize | Letterbox
-_Crop = CenterCrop | CentralFraction | RandomCrop | RandomResizedCrop
+_Crop = CenterCrop | CentralAspect | CentralFraction | RandomCrop | RandomResizedCrop
 _Affine = RandomHorizontalFlip | RandomVerticalFlip | RandomRotation | RandomAffine
 _Colour = ColorJitter | GaussianBlur | RandomGrayscale | RandomSolarize
 _Policy = RandomApply | RandAugment | TrivialAugmentWide
@@ -48,6 +49,7 @@ __all__ = [
     "Call",
     "Cast",
     "CenterCrop",
+    "CentralAspect",
     "CentralFraction",
     "ColorJitter",
     "CutMix",

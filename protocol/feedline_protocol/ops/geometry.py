@@ -31,6 +31,12 @@ class CenterCrop(BaseOp, frozen=True, tag="center_crop"):
     size: Size
 
 
+class CentralAspect(BaseOp, frozen=True, tag="central_aspect"):
+    """Keep the largest central part whose sides are in the proportion `aspect`, (height, width)."""
+
+    aspect: tuple[Side, Side]
+
+
 class CentralFraction(BaseOp, frozen=True, tag="central_fraction"):
     """Keep the central `fraction` of each side, as `tf.image.central_crop` does."""
 
