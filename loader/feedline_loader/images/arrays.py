@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -51,6 +52,23 @@ def _to_uint8(images: NDArray[Any], value_range: tuple[float, float] | None) -> 
             "black and white, as in Decode(value_range=(0, 1)), or convert the array to uint8"
         )
     return images.astype(np.uint8)
+
+
+def encode_losslessly(image: NDArray[Any]) -> bytes:
+    """A PNG of an image of 8-bit grey or RGB, and a TIFF of any other."""
+    image = _to_uint8(image, None) if image.dtype == bool else image
+    bands = image.shape[2] if image.ndim == 3 else 1
+    if image.dtype == np.uint8 and bands in (1, 3):
+        return encode_png(image)
+    tifffile.imwrite(
+        file := io.BytesIO(),
+        image if bands > 1 else image.reshape(image.shape[:2]),
+        photometric="rgb" if bands == 3 else "minisblack",
+        planarconfig="contig" if bands > 1 else None,
+        compression="zlib",
+        metadata=None,
+    )
+    return file.getvalue()
 
 
 def encode_png(pixels: NDArray[Any]) -> bytes:

@@ -81,7 +81,7 @@ def to_levels(
     value_range: tuple[float, float] | None,
 ) -> NDArray[np.uint8]:
     if value_range is None and full_range == (0, 65535):
-        return (values >> 8).astype(np.uint8)
+        return np.asarray(values >> 8, np.uint8)
     # float32 holds every 16-bit integer exactly.
     scaled = values.astype(np.result_type(values.dtype, np.float32))
     with np.errstate(over="ignore", invalid="ignore"):

@@ -131,7 +131,7 @@ def _read_page(page: tifffile.TiffPage, file_size: int) -> NDArray[Any]:
     if max(np.add(page.dataoffsets, page.databytecounts)) > file_size:
         raise truncated_error("TIFF")
     # The axes are (separate bands, depth, height, width, interleaved bands).
-    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    planes: NDArray[Any] = page.asarray(squeeze=False, maxworkers=1)[:, 0]
     return np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
 
 

@@ -3,9 +3,10 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from feedline import Loader, SourceError, presets
+from feedline import Field, Loader, Recipe, SourceError, ops, presets
 from feedline.sources import TFRecord
 from support.images import write_class_folders
 from support.servers import FEEDLINE, eventually
@@ -119,3 +120,28 @@ def test_an_interrupted_run_leaves_no_shard(feedline, photos, tmp_path, signal_n
     ] == []
     feedline("pack", photos, out)
     assert len(contents(out)) == 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        ("uint8", (6, 7, 3), {}),
+        ("bool", (6, 7), {}),
+        ("float32", (6, 7, 3), {"value_range": (0, 300)}),
+        ("uint16", (6, 7, 1), {"value_range": (0, 300)}),
+        ("uint8", (6, 7, 4), {"bands": (3, 0, 1)}),
+    ],
+)
+def test_arrays_of_pixels_are_packed_without_loss(
+    feedline, server, tmp_path, dtype, shape, options
+):
+    images = (np.random.default_rng(0).integers(0, 4, (2, *shape)) * 80).astype(dtype)
+    masks = np.arange(2 * 6 * 7).reshape(2, 6, 7)
+    np.savez(tmp_path / "data.npz", image=images, mask=masks)
+    feedline("pack", tmp_path / "data.npz", tmp_path / "out")
+    fields = [Field("image", [ops.Decode(**options)]), Field("mask", [ops.Mask()])]
+    arrays, shards = (
+        Loader(Recipe(tmp_path / name, fields, 2), server).peek() for name in ("data.npz", "out")
+    )
+    assert np.array_equal(shards["image"], arrays["image"])
+    assert np.array_equal(shards["mask"], masks)

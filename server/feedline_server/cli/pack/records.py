@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from feedline_loader.images.arrays import encode_losslessly
 from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.errors import detect_format
 from feedline_loader.images.inspection import read_image_info
@@ -59,6 +60,8 @@ class RecordEncoder:
 
     def _example(self, name: bytes, values: dict[str, Any]) -> bytes:
         features: dict[str, FeatureValue] = {}
+        if isinstance(image := values.get("image"), np.ndarray) and image.ndim in (2, 3):
+            values = values | {"image": encode_losslessly(image)}
         for column, value in values.items():
             if value is not None:
                 key = _FEATURE_KEYS.get(column, column)
@@ -70,17 +73,20 @@ class RecordEncoder:
         return encode_example(features)
 
     def _feature(self, column: str, value: Any) -> FeatureValue:
-        if isinstance(value, bytes | memoryview):
-            return bytes(value)
-        if isinstance(value, str):
-            self._text.add(column)
-            return value.encode(errors="surrogateescape")
+        if isinstance(value, str | bytes | memoryview):
+            return self._bytes(column, value)
         if isinstance(value, list) and all(isinstance(v, str | bytes | memoryview) for v in value):
-            return [self._feature(column, item) for item in value]  # type: ignore[misc]
+            return [self._bytes(column, item) for item in value]
         if isinstance(value, np.ndarray | np.generic):
             return self._numbers(column, np.ravel(value))
         self._changes[column] = "holds nested or mixed values, which are stored as JSON text"
-        return self._feature(column, msgspec.json.encode(value, enc_hook=_to_builtins).decode())
+        return self._bytes(column, msgspec.json.encode(value, enc_hook=_to_builtins).decode())
+
+    def _bytes(self, column: str, value: str | bytes | memoryview) -> bytes:
+        if not isinstance(value, str):
+            return bytes(value)
+        self._text.add(column)
+        return value.encode(errors="surrogateescape")
 
     def _numbers(self, column: str, values: Any) -> FeatureValue:
         with np.errstate(over="ignore"):
