@@ -1,9 +1,10 @@
 from collections import Counter
 
+import msgspec
 import numpy as np
 import pytest
 
-from feedline import Field, Loader, Recipe, RecipeError, Sampling, StateError, sources
+from feedline import Field, Loader, Recipe, RecipeError, Sampling, StateError, presets, sources
 from feedline._checkpoint.state import RunIdentity
 from feedline._sampling.order import Order
 from feedline_protocol.messages import DatasetInfo, Runs
@@ -133,6 +134,40 @@ def test_a_billion_samples_need_no_array_of_samples():
 def test_the_order_never_changes(whole, expected):
     ids = epoch_of(info_of([70, 5, 300, 25] * 5, whole=[whole]), epoch=1, shuffle_window=160)
     assert ids[::400].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"weights": np.arange(3000) % 5, "epoch_size": 6000}, [736, 1564, 1682, 1153, 2273]),
+        ({"fraction": 0.5, "repeats": 2}, [1724, 2367, 1353, 1066, 906]),
+        (
+            {"source": sources.Mix(["a", sources.Auto("b", split=sources.Split("test", 0.5))])},
+            [1559, 112, 1688, 1909, 885],
+        ),
+    ],
+)
+def test_the_order_of_subsets_weights_and_mixes_never_changes(options, expected):
+    info = info_of([70, 5, 300, 25] * 5, [1000], whole=[True, False])
+    if "source" not in options:
+        info = info_of([70, 5, 300, 25, 200] * 5)
+    ids = epoch_of(info, epoch=1, shuffle_window=160, **options)
+    assert ids[:: len(ids) // 5].tolist() == expected
+
+
+def test_the_window_counts_the_stored_samples_of_classes_that_are_not_kept():
+    info = info_of([10] * 300, whole=[True])
+    runs = msgspec.structs.replace(info.runs[0], sizes=np.full(300, 100, "<i8").tobytes())
+    ids = epoch_of(msgspec.structs.replace(info, runs=(runs,)))
+    assert sorted(ids) == list(range(3000))
+    assert most_open(ids // 10) <= 104
+
+
+def test_presets_take_a_window_in_their_sampling():
+    sampling = Sampling(shuffle_window=100)
+    assert presets.imagenet_train("data", batch_size=8, sampling=sampling).sampling == sampling
+    with pytest.raises(RecipeError, match=r"Pass sampling=Sampling\(shuffle_window="):
+        presets.imagenet_train("data", batch_size=8, shuffle_window=100)
 
 
 def test_a_state_holds_the_window_in_effect_and_the_runs():
