@@ -27,6 +27,10 @@ _ADVICE = {
         "DALI's decoding and ops. Give the server spare GPUs and leave out the trainer's, as with "
         "--device gpu:1,2. With a rank on every GPU, use --device gpu:all. Or add a server"
     ),
+    "code": (
+        "your own code in the server's workers. Replace a part of it with native ops, or give the "
+        "server more cores, or more --code-workers if the code waits for I/O"
+    ),
     "server": "the server's CPU, outside the engine. Give the server idle cores, or add a server",
     "network": "the network. Run a server on this host, or raise prefetch= if latency is high",
     "normalize": (
@@ -87,10 +91,10 @@ def find_bottleneck(seconds: Mapping[str, float]) -> tuple[str | None, str]:
     if spent["waiting"] > spent["client"]:
         spent["server"] = spent["read"] + spent["plan"]
         # The server and its engine use the same cores, so they count together against the waits.
-        spent["cpu"] = spent["server"] + spent["engine"]
+        spent["cpu"] = spent["server"] + spent["engine"] + spent["code"]
         stage = max(("storage", "cpu", "network", "normalize"), key=spent.__getitem__)
     if stage == "cpu":
-        stage = max(("engine", "server"), key=spent.__getitem__)
+        stage = max(("engine", "server", "code"), key=spent.__getitem__)
     # "decode" and "transform" are parts of "engine" that omit its queueing time, so they are
     # compared only with each other, once "engine" is known to be the slowest stage.
     if stage == "engine" and spent["decode"]:

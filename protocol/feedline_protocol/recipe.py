@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from feedline_protocol.code import pickled_objects
 from feedline_protocol.errors import MissingExtraError, RecipeError
-from feedline_protocol.ops import Cast, Decode, Normalize, Op, Pad, RawPixels
+from feedline_protocol.ops import Call, Cast, Decode, Normalize, Op, Pad, RawPixels
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.sources import Mix, Source, paths_to_sources
@@ -59,6 +60,8 @@ class Field(Spec, frozen=True):
             return
         channels, normalized = first.channels, False
         for op in self.ops:
+            if isinstance(op, Call):
+                return  # The function decides the channels, so the server checks the rest.
             if isinstance(op, Normalize):
                 normalized = True
                 for parameter in ("mean", "std"):
@@ -160,14 +163,22 @@ class Recipe(Spec, frozen=True):
 
     def to_json(self) -> str:
         """The recipe as indented JSON."""
-        return msgspec.json.format(msgspec.json.encode(self.to_dict())).decode()
+        return msgspec.json.format(msgspec.json.encode(self._to_stored_dict())).decode()
 
     def to_toml(self) -> str:
         """The recipe as TOML. Needs the `toml` extra."""
         try:
-            return msgspec.toml.encode(self.to_dict()).decode()
+            return msgspec.toml.encode(self._to_stored_dict()).decode()
         except ImportError as error:
             raise MissingExtraError.for_feature("Writing TOML", "toml") from error
+
+    def _to_stored_dict(self) -> dict[str, Any]:
+        if pickled := next(pickled_objects(self), None):
+            raise RecipeError(
+                f"The recipe holds the Python object {pickled.name}, which a file cannot hold. "
+                'Put the object in a module, and pass "module:name" instead.'
+            )
+        return self.to_dict()
 
     @classmethod
     def from_dict(cls, data: Any) -> "Recipe":

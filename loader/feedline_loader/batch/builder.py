@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -14,6 +14,7 @@ import numpy as np
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline_loader.batch.bad_samples import RecoveringRunner, Substitutes
 from feedline_loader.batch.data_warnings import DataWarnings
+from feedline_loader.batch.image_calls import ImageCalls
 from feedline_loader.batch.pixels import DecodeOp, load_images
 from feedline_loader.batch.reading import AdaptiveReader
 from feedline_loader.batch.schema import Schema, run_survey
@@ -24,13 +25,14 @@ from feedline_loader.planning.field import BatchContext, DeferredEdits, FieldPla
 from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source, short_digest
+from feedline_loader.user_code.pool import Program
 from feedline_protocol.columns import Column
 from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.finishing import Finishing
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
-from feedline_protocol.ops import Decode, Text
+from feedline_protocol.ops import Call, Decode, Text
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.selection import Selection, select
 
@@ -88,12 +90,15 @@ class BatchBuilder:
         engine: Engine,
         limits: DataLimits,
         selection: Selection | None = None,
+        programs: Mapping[Call, Program] | None = None,
     ) -> None:
-        """`selection` is needed if the recipe's samples depend on the source's columns."""
+        """`selection` is needed if the recipe's samples depend on the source's columns, and
+        `programs` if the recipe has a Call."""
         self._recipe = recipe
         self._source = source
         self._engine = engine
         self._limits = limits
+        self._programs = programs or {}
         self._selection = selection or select(recipe, source.count, source.part_counts)
         self._fields: list[FieldPlan] = []
         self._source_columns: list[str] = []
@@ -102,6 +107,12 @@ class BatchBuilder:
         for field in recipe.fields:
             self._add_field(FieldPlan(field))
         self._runners = [RecoveringRunner(engine) for _ in self._decode_groups]
+        self._image_calls = {
+            field.name: ImageCalls(field, self._fields, engine)
+            for field in self._fields
+            if field.call_stages
+        }
+        self._awaiting_calls = [f for each in self._image_calls.values() for f in each.annotations]
         columns = list(dict.fromkeys(self._source_columns))
         self._reader = self._batch_reader = AdaptiveReader(source, columns)
         if recipe.sampling and (window := recipe.sampling.shuffle_window):
@@ -122,7 +133,8 @@ class BatchBuilder:
         self.finishings: dict[str, Finishing] = {}
         """How to normalize each field that has no edits and can be sent compact (as uint8)."""
         for plan in self._fields:
-            if plan.can_finish_later:
+            calls = self._image_calls.get(plan.name)
+            if plan.can_finish_later and (calls is None or calls.ends_in_engine):
                 self._add_finisher(plan, survey.plans[plan.name].view())
         self._min_row_bytes = sum(
             math.prod(side or 1 for side in spec.shape) * np.dtype(spec.dtype).itemsize
@@ -271,18 +283,28 @@ class BatchBuilder:
         batch.labels_are_sets = self._source.labels_are_sets
         batch.deferred = {name: DeferredEdits() for name in compact if name in self._edited}
         as_uint8 = [name for name in compact if self._finishers[name].finishing]
-        with _timed(seconds, "plan"):
+        batch.programs = self._programs
+        with _timed(seconds, "plan", batch):
             jobs = self._plan_jobs(batch, stored.image_sizes, draws, as_uint8)
             self._check_limits([view for job in jobs for view in job.views.values()], count)
             for field in self._fields:
                 if field.decode_op is None:
-                    field.run_value_ops(field.stored_values(batch, count), batch, draws)
-        with _timed(seconds, "engine"):
+                    part = slice(field.annotation_end if field in self._awaiting_calls else None)
+                    field.run_value_ops(field.stored_values(batch, count), batch, draws, part)
+        with _timed(seconds, "engine", batch):
             for job, runner in zip(jobs, self._runners, strict=True):
-                outputs = {name: view.allocate(allocate) for name, view in job.views.items()}
+                outputs = {
+                    name: view.allocate(np.empty if name in self._image_calls else allocate)
+                    for name, view in job.views.items()
+                }
                 for stage, spent in runner(job, outputs).items():
                     seconds[stage] += spent
                 batch.outputs.update(outputs)
+            for name, calls in self._image_calls.items():
+                calls.run(batch, draws, allocate, compact=name in as_uint8)
+            for field in self._awaiting_calls:
+                rest = slice(field.annotation_end, None)
+                field.run_value_ops(batch.outputs[field.name], batch, draws, rest)
             for field in self._fields:
                 if field.decode_op is not None:
                     field.run_value_ops(batch.outputs[field.name], batch, draws)
@@ -299,7 +321,7 @@ class BatchBuilder:
             for field in fields:
                 plan = batch.plans[field.name] = field.plan(job.sizes, draws)
                 self._limits.check_pixels(plan.max_canvas_pixels)
-                job.views[field.name] = plan.view(compact=field.name in compact)
+                job.views[field.name] = plan.view(field.name in compact and not field.call_stages)
             jobs.append(job)
         return jobs
 
@@ -311,9 +333,12 @@ class BatchBuilder:
 
 
 @contextmanager
-def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
-    start = time.perf_counter()
+def _timed(seconds: dict[str, float], stage: str, batch: BatchContext) -> Iterator[None]:
+    """The time in users' functions goes to the stage "code" instead."""
+    start, batch.code_seconds = time.perf_counter(), 0.0
     try:
         yield
     finally:
-        seconds[stage] += time.perf_counter() - start
+        seconds[stage] += time.perf_counter() - start - batch.code_seconds
+        if batch.code_seconds:
+            seconds["code"] += batch.code_seconds

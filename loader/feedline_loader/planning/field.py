@@ -1,6 +1,6 @@
 """Running a field's ops once per batch: `FieldPlan` calls the functions that ops register here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from feedline_loader.planning.draws import Draws, with_draw_keys
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Array, Sizes
 from feedline_loader.row_errors import map_rows
+from feedline_loader.user_code.pool import Program
 from feedline_protocol import ops
 from feedline_protocol.columns import Column
 from feedline_protocol.edits import Edit, apply_edit
@@ -22,7 +23,18 @@ from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.recipe import Field
 
 OpT = TypeVar("OpT", bound=BaseOp)
+KeyedOp = tuple[BaseOp, tuple[str, int]]
+"""An op and the key of its draws."""
 _SHAPING_OPS = (ops.Pad, ops.Ragged, ops.Reshape, ops.RandomRow, ops.Noise, ops.Boxes, ops.PerBox)
+
+
+@dataclass
+class CallStage:
+    """A Call on an image, and the image ops up to the next Call."""
+
+    op: ops.Call
+    key: tuple[str, int]
+    image_ops: list[KeyedOp] = field(default_factory=list)
 
 
 @dataclass
@@ -51,6 +63,9 @@ class BatchContext:
     outputs: dict[str, Column] = field(default_factory=dict)
     deferred: dict[str, DeferredEdits] = field(default_factory=dict)
     """The fields whose edits are recorded instead of applied."""
+    programs: Mapping[ops.Call, Program] = field(default_factory=dict)
+    code_seconds: float = 0.0
+    """The time spent waiting for the users' functions."""
 
     def size_axes(self, name: str) -> tuple[int, ...]:
         """The axes whose length may vary: an image's or mask's height and width, or else axis 0."""
@@ -118,21 +133,34 @@ class FieldPlan:
         self.stored_dtype: str | None = None
         """The type of the source's column, if the source knows it."""
         self.decode_op: ops.Decode | ops.RawPixels | None = None
-        self.image_ops: list[tuple[BaseOp, tuple[str, int]]] = []
-        self.value_ops: list[tuple[BaseOp, tuple[str, int]]] = []
+        self.image_ops: list[KeyedOp] = []
+        """The image ops before any Call."""
+        self.call_stages: list[CallStage] = []
+        self.value_ops: list[KeyedOp] = []
+        self.annotation_op: BaseOp | None = None
+        """The Mask, Boxes or PerBox op, which keeps this field aligned with another."""
+        self.follows: str | None = None
+        """The name of that other field."""
+        self.annotation_end = 0
+        """The number of value ops up to and including `annotation_op`."""
         self.is_ragged = field.has(ops.Ragged, ops.Boxes, ops.PerBox) and not field.has(ops.Pad)
         pads_to_longest = any(isinstance(op, ops.Pad) and op.length is None for op in field.ops)
         self.size_varies = self.is_ragged or pads_to_longest
-        self.may_be_scalar = not field.has(ops.Decode, ops.RawPixels, *_SHAPING_OPS)
+        self.may_be_scalar = not field.has(ops.Decode, ops.RawPixels, ops.Call, *_SHAPING_OPS)
         form = Form.STORED
         for op, key in with_draw_keys(field.ops):
             form = op.form_after(form)
             if isinstance(op, ops.Decode | ops.RawPixels):
                 self.decode_op = op
-            elif form in (Form.PIXELS, Form.TENSOR):
-                self.image_ops.append((op, key))
-            else:
+            elif form not in (Form.PIXELS, Form.TENSOR):
                 self.value_ops.append((op, key))
+            elif isinstance(op, ops.Call):
+                self.call_stages.append(CallStage(op, key))
+            else:
+                (self.call_stages[-1] if self.call_stages else self).image_ops.append((op, key))
+            if needed := op.field_needed():
+                self.annotation_op, self.follows = op, needed[0]
+                self.annotation_end = len(self.value_ops)
 
     @property
     def can_finish_later(self) -> bool:
@@ -144,11 +172,14 @@ class FieldPlan:
         """Plan the image ops for one batch, whose images have the given stored sizes."""
         assert self.decode_op is not None
         plan = ImagePlan(sizes, self.decode_op.channels)
-        for op, key in self.image_ops:
+        self.add_ops(plan, self.image_ops, draws)
+        return plan
+
+    def add_ops(self, plan: ImagePlan, image_ops: Sequence[KeyedOp], draws: Draws) -> None:
+        for op, key in image_ops:
             op_draws = draws.substream(self.name, *key)
             with plan.detect_random_crop(op_draws):
                 IMAGE_OPS[type(op)](op, plan, op_draws)
-        return plan
 
     def stored_values(self, batch: BatchContext, rows: int) -> Column:
         """The field's source column, with the default in place of missing values."""
@@ -170,9 +201,11 @@ class FieldPlan:
             dtype = np.result_type(dtype, default.dtype)
         return [v.astype(dtype, copy=False) if isinstance(v, np.ndarray) else v for v in column]
 
-    def run_value_ops(self, column: Column, batch: BatchContext, draws: Draws) -> None:
-        """Run the value ops on `column`, and store the result in `batch.outputs`."""
-        for op, key in self.value_ops:
+    def run_value_ops(
+        self, column: Column, batch: BatchContext, draws: Draws, part: slice = slice(None)
+    ) -> None:
+        """Run the value ops, or a part of them, on `column`. The result goes to `batch.outputs`."""
+        for op, key in self.value_ops[part]:
             context = OpContext(self.name, draws.substream(self.name, *key), batch, self.column)
             column = VALUE_OPS[type(op)](op, column, context)
         batch.outputs[self.name] = column

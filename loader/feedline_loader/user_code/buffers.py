@@ -115,9 +115,9 @@ def to_plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        if (array := np.asarray(value)).dtype.kind in _ARRAY_KINDS:
-            return array
+    is_array_like = hasattr(value, "__array__") or hasattr(type(value), "__array_interface__")
+    if is_array_like and (array := np.asarray(value)).dtype.kind in _ARRAY_KINDS:
+        return array
     raise TypeError(
         f"a {type(value).__name__} cannot be sent between processes; return arrays, tensors, "
         "Pillow images, numbers, text or bytes, or tuples, lists and dicts of them"

@@ -37,7 +37,7 @@ ONE_THREAD = dict.fromkeys(
 """The variables that keep libraries from starting thread pools. There is a worker for each core."""
 
 # These take seconds to import, and start no threads. The root imports those that the owner uses.
-_PRELOADED = ("torch", "torchvision")
+_PRELOADED = ("torch", "torchvision", "albumentations")
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _EXIT_SECONDS = 1.0

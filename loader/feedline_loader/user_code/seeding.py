@@ -76,7 +76,7 @@ def _is_albumentations(part: Any) -> bool:
 def _seed_function(part: Any) -> _Seed | None:
     kind = type(part)
     if kind is random.Random and part is not random.random.__self__:  # type: ignore[attr-defined]
-        return part.seed
+        return functools.partial(part.seed)
     if kind is np.random.RandomState and part is not np.random.mtrand._rand:
         return lambda seed: part.seed(seed >> 32)
     if kind is np.random.Generator:

@@ -68,22 +68,21 @@ def _run_items(
     if run.combine:
         task = partial(_with_argument, task, run.combine.argument)
         encode = _unchanged
-    results, errors = [], {}
+    results, errors = [], dict[int, str]()
     for index, (item, seeds) in enumerate(zip(run.items, seeder.derive(run.seeds), strict=True)):
         buffer.running_item = index
         while True:
             seeder.seed(seeds)
             try:
                 # The item is copied, because the user's code may change it or keep it.
-                outcome = encode(task(loaded, *buffer.read([item], copy=True))), None
+                result = encode(task(loaded, *buffer.read([item], copy=True)))
+                errors.pop(index, None)
             except BaseException as error:
-                outcome = encode(None), describe_error(error)
+                result, errors[index] = encode(None), describe_error(error)
             # A library that the task has just imported was not seeded, so run the item again.
             if not seeder.update():
                 break
-        results.append(outcome[0])
-        if outcome[1] is not None:
-            errors[index] = outcome[1]
+        results.append(result)
     buffer.running_item = -1
     if run.combine:
         results = [_combine(pkgutil.resolve_name(run.combine.function), results, errors, buffer)]

@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from feedline_protocol.code import CodeArgument, as_function
-from feedline_protocol.ops.base import BaseOp, Form
+from feedline_protocol.ops.base import BaseOp, FieldLike, Form, RecipeLike
 from feedline_protocol.spec import Name
 
 CallInput = Literal["auto", "numpy", "pillow", "tensor"]
@@ -28,3 +28,16 @@ class Call(BaseOp, frozen=True, tag="call"):
 
     def form_after(self, form: Form) -> Form:
         return Form.VALUES if form is Form.STORED else form
+
+    def check_place(self, field: FieldLike, recipe: RecipeLike) -> None:
+        needs = (op.field_needed() for other in recipe.fields for op in other.ops)
+        if not self.annotations or field.name not in [need[0] for need in needs if need]:
+            return
+        form = Form.STORED
+        for op in field.ops:
+            if op is self and form not in (Form.PIXELS, Form.TENSOR):
+                self.refuse(
+                    "annotations",
+                    f"must be False here, since other fields cannot follow {form.value}",
+                )
+            form = op.form_after(form)

@@ -6,6 +6,7 @@ import msgspec
 
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops.base import BaseOp, FieldLike, Form, RecipeLike
+from feedline_protocol.ops.call import Call
 from feedline_protocol.ops.geometry import Fraction
 from feedline_protocol.ops.images import Decode, Normalize, RawPixels
 from feedline_protocol.ops.values import Cast, Offset, ValueOp
@@ -35,6 +36,8 @@ class RandomErasing(BaseOp, frozen=True, tag="random_erasing"):
         self.check_range("ratio")
 
     def check_place(self, field: FieldLike, recipe: RecipeLike) -> None:
+        if field.has(Call):
+            return  # The function decides the channels and the type.
         decode_op = field.ops[0]
         assert isinstance(decode_op, Decode | RawPixels)
         values = self.value if isinstance(self.value, tuple) else (self.value,)

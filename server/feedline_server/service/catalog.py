@@ -14,6 +14,7 @@ import msgspec
 
 from feedline_loader.batch.builder import BatchBuilder
 from feedline_loader.engines.base import Engine
+from feedline_loader.ops.call import load_calls
 from feedline_loader.sources import open_source
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_loader.sources.mix import parts_of
@@ -21,9 +22,11 @@ from feedline_loader.sources.sampling.info import read_sampling_info
 from feedline_loader.sources.sampling.values import ValueReader
 from feedline_loader.sources.shards.unpacked import evict_copies
 from feedline_loader.storage.cache_files import ReportProgress
+from feedline_loader.user_code.pool import Program
 from feedline_protocol import sources as specs
 from feedline_protocol.errors import FeedlineError, LimitError
 from feedline_protocol.framing import sendable
+from feedline_protocol.ops import Call
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.selection import select
 
@@ -110,6 +113,7 @@ class Catalog:
 
         With a `data_id`, prefers that version of the data to the current version.
         """
+        programs = load_calls(recipe, self._context.workers)
         spec = msgspec.structs.replace(recipe.source, split=None)
         folder, keep_damaged = self._context.base / (base or "."), recipe.on_error != "raise"
         source_key = (_digest(spec), folder, keep_damaged)
@@ -120,7 +124,7 @@ class Catalog:
         )
         with scan.hold(progress):
             shared = self._find_source(source_key, spec, context, data_id)
-            entry = self._find_or_create(recipe, shared, scan.report)
+            entry = self._find_or_create(recipe, shared, programs, scan.report)
         if time.monotonic() >= self._next_eviction:
             # Evict unpacked copies of compressed shards only now that the source is open, so that
             # the copies that this recipe needs count as in use.
@@ -182,11 +186,16 @@ class Catalog:
         return _SharedSource(open_source(spec, context), context, warnings)
 
     def _find_or_create(
-        self, recipe: Recipe, shared: _SharedSource, progress: ReportProgress
+        self,
+        recipe: Recipe,
+        shared: _SharedSource,
+        programs: dict[Call, Program],
+        progress: ReportProgress,
     ) -> OpenRecipe:
         # The key omits settings such as `batch_size` and `shuffle`, which only decide which rows a
         # client asks for. Recipes that differ only in such settings share one builder.
-        fields = _digest([recipe.fields, recipe.sampling])
+        # It has the programs, because a name means another function once its module has changed.
+        fields = _digest([recipe.fields, recipe.sampling]), *programs.values()
         key = (shared, recipe.source.split, fields, recipe.seed, recipe.on_error == "raise")
         with self._lock:
             for entry in self._recipes:
@@ -200,7 +209,8 @@ class Catalog:
         selection = select(
             recipe, source.count, source.part_counts, sampling.members, sampling.weights
         )
-        builder = BatchBuilder(recipe, source, self._engine, self._context.limits, selection)
+        limits = self._context.limits
+        builder = BatchBuilder(recipe, source, self._engine, limits, selection, programs)
         info = sampling.added_to(builder.info)
         builder.info = msgspec.structs.replace(
             info,

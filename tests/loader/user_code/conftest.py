@@ -1,0 +1,12 @@
+import pytest
+
+from feedline import Loader
+from support.batches import labels_only
+
+
+@pytest.fixture(scope="module")
+def private(photos):
+    """Keeps one private server running for the module's loaders."""
+    with Loader(labels_only(photos, 1), server_options={"threads": 2, "device": "cpu"}) as loader:
+        len(loader)
+        yield
