@@ -45,6 +45,7 @@ TABLE = {"caption": CAPTIONS, "patient": PATIENTS}
 SOURCES = {
     "photos.zip": ("folder", {}),
     "table.csv": ("list", TABLE),
+    "table.parquet": ("parquet", TABLE),
     "shard.tar": ("webdataset", {"txt": CAPTIONS, "json.patient": PATIENTS}),
 }
 

@@ -57,7 +57,8 @@ class ParquetSource(ShardSource):
         self.content_digest = index.content_digest()
         self.run_starts = index.group_starts[:-1]
         self.prefers_window = self._image_bytes() > 0
-        self.derived_columns = [n for n in ("path", "class_name") if n not in self.table.names]
+        stored = {*self.table.names, *self.table.roles}
+        self.derived_columns = [name for name in self.columns() if name not in stored]
         self.layout = self._describe()
         # The content digest covers every column already.
         self.table_columns = {
