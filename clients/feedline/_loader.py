@@ -47,6 +47,7 @@ from feedline.presets._torchvision import warn_if_random_per_batch
 from feedline_protocol.errors import RecipeError, StateError
 from feedline_protocol.framing import text_of
 from feedline_protocol.messages import DatasetInfo, FieldSpec
+from feedline_protocol.nested import WHOLE_SAMPLE
 from feedline_protocol.ops import Resize
 from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Recipe
@@ -80,7 +81,7 @@ class Loader:
         start_epoch: The first epoch.
         repeat: The number of epochs in one pass. None repeats forever.
         output: Field names in the structure to deliver, such as `("image", "label")`.
-            By default each batch is a `Batch`.
+            By default each batch is a `Batch`, unless the recipe has no fields.
         collate_fn: Builds the batch from a list of samples.
         transform: Applied to each batch on a background thread. Its result is delivered.
         sampler: This rank's sample ids, which are grouped into batches of the recipe's size.
@@ -129,7 +130,7 @@ class Loader:
             )
         self.recipe = self._original_recipe = recipe
         self.repeat = None if repeat is None else check_int("repeat, unless None,", repeat, 1)
-        self.output = output
+        self.output = WHOLE_SAMPLE if output is None and recipe.gives_whole_samples else output
         self.collate_fn = collate_fn
         self.transform = transform
         self._prefetch = None if prefetch is None else check_int("prefetch", prefetch)

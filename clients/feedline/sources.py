@@ -3,6 +3,7 @@
 from feedline_protocol.sources import (
     Arrays,
     Auto,
+    Dataset,
     Folder,
     Items,
     ListFile,
@@ -17,6 +18,7 @@ from feedline_protocol.sources import (
 __all__ = [
     "Arrays",
     "Auto",
+    "Dataset",
     "Folder",
     "Items",
     "ListFile",

@@ -2,17 +2,17 @@
 
 import hashlib
 import io
-import marshal
 import re
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from types import FunctionType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from feedline_protocol.attachments import Attachment, Digest, attach, attachments
-from feedline_protocol.errors import MissingExtraError, RecipeError
+from feedline_protocol.errors import RecipeError
+from feedline_protocol.pickling import dump, is_importable
 from feedline_protocol.spec import Name
 
 OWNER_FILE = "owner.msgpack"
@@ -54,6 +54,13 @@ class Owner(msgspec.Struct, frozen=True):
     """The top-level modules that the owner has imported."""
 
 
+class WithWorkerStart(NamedTuple):
+    """A data set, and a function that each new worker calls with it."""
+
+    value: Any
+    start: Callable[[Any], None]
+
+
 def as_code(value: Any) -> Code:
     """Check a name, or pickle an object. List it in a spec's `_raw_converters`."""
     if isinstance(value, Pickled):
@@ -65,11 +72,21 @@ def as_code(value: Any) -> Code:
                 '"my_project.data:augment". Pass such a name, or the object itself.'
             )
         return value
-    named = value if isinstance(value, FunctionType | type) else type(value)
-    # The module is left out, because a script's module is "__main__" in one process and
-    # "__mp_main__" in the processes that it spawns.
-    data = _pickle(value, named.__qualname__)
-    return attach(Pickled, data, named.__qualname__, hashlib.sha256(data).hexdigest())
+    return pickle_object(value)
+
+
+def pickle_object(value: object) -> Pickled:
+    name, file = _name_of_object(value), io.BytesIO()
+    dump(value, name, file)
+    data = file.getvalue()
+    return attach(Pickled, data, name, hashlib.sha256(data).hexdigest())
+
+
+def digest_of(value: object) -> str:
+    """The digest that `pickle_object` would give, without the memory for the pickle."""
+    digest = hashlib.sha256()
+    dump(value, _name_of_object(value), SimpleNamespace(write=digest.update))
+    return digest.hexdigest()
 
 
 def as_function(value: Any) -> Code:
@@ -83,7 +100,7 @@ def as_function(value: Any) -> Code:
         )
     if isinstance(value, FunctionType) and (module := sys.modules.get(value.__module__)):
         is_global = vars(module).get(value.__qualname__) is value
-        if is_global and _is_importable(module):
+        if is_global and is_importable(module):
             return f"{value.__module__}:{value.__qualname__}"
     return as_code(value)
 
@@ -98,51 +115,8 @@ def pickled_objects(part: object) -> Iterator[Pickled]:
     return (each for each in attachments(part) if isinstance(each, Pickled))
 
 
-def _is_importable(module: ModuleType) -> bool:
-    """Whether a new process with this `sys.path` finds the same top-level package."""
-    top = module.__name__.partition(".")[0]
-    if top in ("__main__", "__mp_main__"):
-        return False
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
-    loaded = getattr(sys.modules.get(top), "__spec__", None)
-    return spec is not None and (loaded is None or spec.origin == loaded.origin)
-
-
-def _pickle(value: object, name: str) -> bytes:
-    try:
-        import cloudpickle
-    except ImportError as error:
-        feature = 'Passing an object instead of "module:name"'
-        raise MissingExtraError.for_feature(feature, "server") from error
-    seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    by_value: list[ModuleType] = []
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, CodeType):
-                # cloudpickle would drop the file's name, which the user's tracebacks need.
-                return marshal.loads, (marshal.dumps(part, 2),)
-            # A module that was loaded from a file's path cannot be imported by its name, so its
-            # functions and classes must be copied, like those of __main__.
-            owner = part.__module__ if isinstance(part, FunctionType | type) else None
-            if owner not in seen and (module := sys.modules.get(owner or "")):
-                seen.add(owner)
-                if not _is_importable(module):
-                    cloudpickle.register_pickle_by_value(module)
-                    by_value.append(module)
-            return super().reducer_override(part)
-
-    file = io.BytesIO()
-    try:
-        Pickler(file).dump(value)
-    except Exception as error:
-        raise RecipeError(
-            f"{name} cannot be pickled, so it cannot be sent to the server's worker processes: "
-            f"{type(error).__name__}: {error}. Open files, locks and connections at their first "
-            'use instead of in __init__, or pass "module:name".'
-        ) from error
-    finally:
-        for module in by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue()
+def _name_of_object(value: object) -> str:
+    value = value.value if isinstance(value, WithWorkerStart) else value
+    # The module is left out, because a script's module is "__main__" in one process and
+    # "__mp_main__" in the processes that it spawns.
+    return (value if isinstance(value, FunctionType | type) else type(value)).__qualname__

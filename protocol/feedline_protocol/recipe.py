@@ -6,10 +6,11 @@ import msgspec
 
 from feedline_protocol.code import pickled_objects
 from feedline_protocol.errors import MissingExtraError, RecipeError
+from feedline_protocol.nested import WHOLE_SAMPLE
 from feedline_protocol.ops import Call, Cast, Decode, Normalize, Op, Pad, RawPixels
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.sampling import Sampling
-from feedline_protocol.sources import Mix, Source, paths_to_sources
+from feedline_protocol.sources import Dataset, Mix, Source, paths_to_sources
 from feedline_protocol.spec import (
     Name,
     NonNegative,
@@ -86,6 +87,7 @@ class Recipe(Spec, frozen=True):
     """What to load and how: a source, the fields to compute from it, and how to batch them.
 
     source: An object from `feedline.sources`, or a path, which means `sources.Auto(path)`.
+    fields: May be left out for a `sources.Dataset`, whose samples then arrive as they are.
     batch_size: Samples per step on each rank. With None, samples arrive one at a time.
     shuffle, seed: Whether to reshuffle in each epoch, and the seed for shuffling and random ops.
     last_batch: What to do with a short last batch: "drop" it, keep it ("partial"), "pad" it, or
@@ -103,7 +105,7 @@ class Recipe(Spec, frozen=True):
     }
 
     source: Source
-    fields: tuple[Field, ...]
+    fields: tuple[Field, ...] = ()
     batch_size: Positive | None = None
     shuffle: bool = False
     seed: Seed = 0
@@ -122,7 +124,16 @@ class Recipe(Spec, frozen=True):
         """Whether the order uses weights, from `sampling` or from a Mix."""
         return self.has_source_weights or bool(self.sampling and self.sampling.weights)
 
+    @property
+    def gives_whole_samples(self) -> bool:
+        """Whether the only field is the sample that a `sources.Dataset` returns."""
+        parts = self.source.sources if isinstance(self.source, Mix) else (self.source,)
+        are_datasets = all(isinstance(part, Dataset) for part in parts)
+        return are_datasets and self.fields in ((), (Field(WHOLE_SAMPLE),))
+
     def check(self) -> None:
+        if self.gives_whole_samples:
+            msgspec.structs.force_setattr(self, "fields", (Field(WHOLE_SAMPLE),))
         if self.is_weighted and not self.shuffle:
             self.refuse("shuffle", "must be True when samples or sources have weights")
         if self.sampling and self.sampling.shuffle_window and not self.shuffle:

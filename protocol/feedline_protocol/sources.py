@@ -3,11 +3,13 @@
 import datetime
 import os
 import re
+import reprlib
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from feedline_protocol.arrays import ArrayArgument, as_array
+from feedline_protocol.code import Code, CodeArgument, Pickled, as_code
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.sampling import Weight
 from feedline_protocol.spec import Name, NonNegative, Probability, Seed, Spec, bools_to_ints
@@ -330,6 +332,32 @@ class Arrays(BaseSource, frozen=True, tag="arrays"):
             self.refuse("image", "must be given if there is no path")
 
 
+def _as_dataset(value: Any) -> Code:
+    kind = type(value)
+    if isinstance(value, Pickled) or (hasattr(kind, "__getitem__") and hasattr(kind, "__len__")):
+        return as_code(value)
+    raise RecipeError(
+        'Dataset: dataset must be an object with __getitem__ and __len__, or "module:factory", '
+        f"but is {reprlib.repr(value)}."
+    )
+
+
+class Dataset(BaseSource, frozen=True, tag="dataset"):
+    """Any object with `__len__` and `__getitem__`. It runs in the server's worker processes.
+
+    `dataset` is the object, which needs a private server, or "module:factory". A recipe with no
+    fields gives the samples as they are. Otherwise the columns are a sample's keys or positions,
+    as in "1.boxes". The first two items of a tuple are also `image` and `label`.
+    """
+
+    _raw_converters: ClassVar = {"dataset": _as_dataset}
+
+    dataset: CodeArgument
+
+
+_Unmixed = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays | Dataset
+
+
 class Mix(BaseSource, frozen=True, tag="mix"):
     """Several sources joined in order. The added column `source` is each sample's source index.
 
@@ -339,7 +367,7 @@ class Mix(BaseSource, frozen=True, tag="mix"):
 
     _converters: ClassVar = {"sources": paths_to_sources}
 
-    sources: tuple[Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays, ...]
+    sources: tuple[_Unmixed, ...]
     weights: tuple[Weight, ...] | None = None
 
     def check(self) -> None:
@@ -353,4 +381,4 @@ class Mix(BaseSource, frozen=True, tag="mix"):
             self.refuse("weights", "must hold one number per source, and not only zeros")
 
 
-Source = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays | Mix
+Source = _Unmixed | Mix

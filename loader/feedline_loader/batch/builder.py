@@ -151,6 +151,9 @@ class BatchBuilder:
                     field.stored_dtype = stored.dtype
             elif field.spec.optional:
                 return
+            elif self._source.runs_code:
+                # Only a few samples were checked for the column, and others may have it.
+                self._source_columns.append(field.column)
         for column in (column for op in field.spec.ops for column in op.extra_columns()):
             self._source.require(column)
             self._source_columns.append(column)

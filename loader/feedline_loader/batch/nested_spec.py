@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from feedline_protocol.messages import FieldSpec
-from feedline_protocol.nested import NESTED_DTYPE, NestedRow, gather, rebuild
+from feedline_protocol.nested import NESTED_DTYPE, gather, rebuild
 
 
-def describe_nested(name: str, column: Sequence[NestedRow], *, ragged: bool) -> FieldSpec:
+def describe_nested(name: str, column: Any, *, ragged: bool) -> FieldSpec:
     values = rebuild(gather(column), len(column), lambda arrays: arrays.stack.joined())
     return FieldSpec(name, NESTED_DTYPE, (), ragged, parts=(_describe(name, values),))
 

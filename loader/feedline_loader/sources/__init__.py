@@ -14,6 +14,7 @@ from feedline_loader.sources.archive.source import open_folder_or_archive
 from feedline_loader.sources.arrays.source import ArraySource
 from feedline_loader.sources.auto import detect_source
 from feedline_loader.sources.base import Source, SourceContext
+from feedline_loader.sources.dataset import DatasetSource
 from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
@@ -31,6 +32,7 @@ __all__ = ["Source", "SourceContext", "open_source"]
 _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
     specs.Arrays: ArraySource,
     specs.Auto: lambda spec, context: open_source(detect_source(spec, context), context),
+    specs.Dataset: DatasetSource,
     specs.Folder: open_folder_or_archive,
     specs.Items: open_items,
     specs.ListFile: open_list,

@@ -152,7 +152,7 @@ class MixedSource(Source):
         merged: dict[str, Any] = {column: [None] * len(ids) for column in columns}
         errors = {}
         for number, rows, part_ids in self._group_by_part(ids):
-            present = [name for name in columns if name != "source" and self._in_part[name][number]]
+            present = [name for name in columns if self._may_have(number, name)]
             part = self.parts[number].read_seeded(part_ids, present, seeds[rows])
             if number in self._renumberings and "label" in present:
                 self._renumberings[number].apply(part)
@@ -185,6 +185,11 @@ class MixedSource(Source):
     def close(self) -> None:
         for part in self.parts:
             part.close()
+
+    def _may_have(self, number: int, column: str) -> bool:
+        if column == "source":
+            return False
+        return self._in_part[column][number] or self.parts[number].runs_code
 
     def _part_numbers(self, ids: Ids) -> Ids:
         return np.searchsorted(self._starts, ids, side="right").astype(np.int64) - 1

@@ -20,6 +20,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any, NoReturn
 
 from feedline_loader.user_code.commands import Fork, Kill, Load, Loaded, receive, send
+from feedline_loader.user_code.datasets import LoadedDataset
 from feedline_loader.user_code.names import import_own_definition
 from feedline_loader.user_code.seeding import Seeder
 from feedline_loader.user_code.worker import describe_error, run_worker
@@ -160,6 +161,8 @@ def _start_worker(connection: Connection, loaded: object, seeder: Seeder) -> Non
         torch.set_num_threads(1)
     if (cv2 := sys.modules.get("cv2")) and cv2.getNumThreads() > 1:
         cv2.setNumThreads(0)
+    if isinstance(loaded, LoadedDataset) and loaded.start_worker():
+        seeder = Seeder(loaded)
     run_worker(connection, loaded, seeder)
 
 
