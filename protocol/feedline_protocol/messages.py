@@ -122,6 +122,8 @@ class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether reading one sample reads its whole run."""
     sizes: bytes = b""
     """With `keep_classes`, little-endian int64: the number of samples that each run stores."""
+    max_default_window: int = 0
+    """Unless 0, the most samples in the window of a recipe that sets none. It bounds memory."""
 
 
 class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):

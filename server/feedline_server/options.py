@@ -93,7 +93,7 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         ByteSize, "Memory for the images that are being decoded. A larger image is decoded alone."
     ] = ByteSize.parse("512MB")
     window_memory: Annotated[
-        ByteSize, "Memory for the blocks of shards in buckets that shuffle windows are read from."
+        ByteSize, "Memory for shuffle windows: for Parquet row groups, and for blocks of shards."
     ] = ByteSize.parse("4GB")
     share_window: Annotated[
         ByteSize, "Memory for recent batches, so that jobs reading the same rows share them."

@@ -18,7 +18,8 @@ def write_blobs(path, count, size=1000, first=0, **options):
     """Rows whose `image` is the row's number, repeated to `size` bytes."""
     numbers = range(first, first + count)
     columns = {"image": [blob(n, size) for n in numbers], "label": [n % 3 for n in numbers]}
-    return write_table(path, columns, **{"compression": "none", "use_dictionary": False} | options)
+    like_datasets = {"compression": "none", "use_dictionary": False, "write_statistics": ["label"]}
+    return write_table(path, columns, **like_datasets | options)
 
 
 def blob(number, size=1000):

@@ -55,7 +55,8 @@ def find_window(recipe: Recipe, info: DatasetInfo) -> Window | None:
         sources.append(Storage(bounds, sizes, runs.are_read_whole, is_windowed))
         first += count
         stored += int(sizes.sum()) * is_windowed
-    size = requested or DEFAULT_WINDOW
+    limits = filter(None, (runs.max_default_window for runs in info.runs))
+    size = requested or min([DEFAULT_WINDOW, *limits])
     return Window(size, sources) if size < stored else None
 
 

@@ -121,6 +121,8 @@ class Source(ABC):
     prefers_window: bool = False
     """Whether reading one sample reads its whole run, so that the data is shuffled in windows
     unless the recipe says otherwise. It must not depend on where the data is stored."""
+    max_default_window: int = 0
+    """If it prefers a window: how many samples fit in one. Saved states depend on this."""
     runs_code: bool = False
     """Whether the samples come from a user's code. Batches are then read with `read_seeded`."""
     is_multi_hot: bool = False

@@ -30,7 +30,7 @@ from feedline_protocol.keyed import Ids
 _REQUEST_BYTES = 8 << 20
 # An Arrow array holds at most 2 GB of bytes, so a large chunk is decoded in pieces.
 _PIECE_BYTES = 256 << 20
-_PARSED_FOOTER_GROWTH = 8
+_PARSED_FOOTER_BYTES_PER_CHUNK = 1000
 _GROUPS_PER_REPORT = 256
 
 _cache = ChunkCache()
@@ -130,16 +130,17 @@ class ChunkReader:
 
     def _footer(self, shard: int) -> _Footer:
         length = self._index.footer_bytes(shard)
-        size = _PARSED_FOOTER_GROWTH * length
 
         def load() -> tuple[_Footer, int]:
             file = _ShardFile(self._index, self._files, shard)
             file.seek(-length, os.SEEK_END)
             metadata = parse_footer(file.read(length))
             leaves = leaves_of(metadata.schema.to_arrow_schema())
+            chunks = metadata.num_row_groups * metadata.num_columns
+            size = 2 * length + _PARSED_FOOTER_BYTES_PER_CHUNK * chunks
             return _Footer(metadata, {name: n for n, (name, _) in enumerate(leaves)}), size
 
-        footer: _Footer = self._cached((self._owner, shard), 0, Loadable(load, size, 0))
+        footer: _Footer = self._cached((self._owner, shard), 0, Loadable(load, length, 0))
         return footer
 
     def _load(

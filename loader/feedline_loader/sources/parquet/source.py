@@ -23,6 +23,9 @@ from feedline_protocol.keyed import Ids
 from feedline_protocol.sources import Parquet
 
 _TYPICAL_FILE_BYTES = 200_000
+# Two windows of this size fit in the default --window-memory. The order of samples depends on it,
+# so it must never change.
+_DEFAULT_WINDOW_BYTES = 1536 << 20
 
 
 class ParquetSource(ShardSource):
@@ -56,7 +59,9 @@ class ParquetSource(ShardSource):
         )
         self.content_digest = index.content_digest()
         self.run_starts = index.group_starts[:-1]
-        self.prefers_window = self._image_bytes() > 0
+        if image_bytes := self._image_bytes():
+            self.prefers_window = True
+            self.max_default_window = max(1, _DEFAULT_WINDOW_BYTES * self.count // image_bytes)
         stored = {*self.table.names, *self.table.roles}
         self.derived_columns = [name for name in self.columns() if name not in stored]
         self.layout = self._describe()

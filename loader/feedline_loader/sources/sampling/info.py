@@ -74,6 +74,7 @@ def _describe_runs(source: Source, sampling: Sampling | None) -> tuple[Runs, ...
             encode_rows(one_run if part.run_starts is None else part.run_starts),
             part.prefers_window,
             b"" if part.run_sizes is None else encode_rows(part.run_sizes),
+            part.max_default_window,
         )
         for part in parts
     )
