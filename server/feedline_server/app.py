@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -161,7 +162,9 @@ def _code_workers(options: ServerOptions, engine: Engine, private_folder: str | 
         count, options.code_timeout, options.code_memory, options.allow_code, folder
     )
     # More workers than threads are for code that waits, so they do not take the engine's turns.
-    return Workers(settings, engine.thread_pool if count <= engine.threads else None)
+    if count > engine.threads:
+        return Workers(settings)
+    return Workers(settings, engine.thread_pool or ThreadPoolExecutor(engine.threads))
 
 
 def _open_slot_listener(options: ServerOptions, names: list[str]) -> SlotListener:

@@ -1,5 +1,6 @@
 """Which "module:name" a shared server may run."""
 
+import ast
 import importlib
 import inspect
 import symtable
@@ -46,11 +47,21 @@ def _defines(module: Any, name: str, value: object) -> bool:
     is_own = getattr(value, "__module__", None) == module.__name__
     is_function_or_class = inspect.isroutine(value) or inspect.isclass(value)
     try:
-        table = symtable.symtable(inspect.getsource(module), module.__name__, "exec")
+        source = inspect.getsource(module)
     except (OSError, TypeError):
         return is_function_or_class and is_own  # A compiled module has no source.
+    table = symtable.symtable(source, module.__name__, "exec")
     if name not in table.get_identifiers() or (symbol := table.lookup(name)).is_imported():
         return False
-    # A `def` counts whatever its decorators return. An assignment counts unless it only gives a
-    # new name to another module's function or class.
-    return symbol.is_namespace() or (symbol.is_assigned() and (is_own or not is_function_or_class))
+    # A `def` counts whatever its decorators return.
+    if symbol.is_namespace() or is_own:
+        return True
+    return not is_function_or_class and any(_builds(n, name) for n in ast.walk(ast.parse(source)))
+
+
+def _builds(node: ast.AST, name: str) -> bool:
+    """Whether the node is like `name = Compose(...)`, unlike the alias `name = other.transform`."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or not isinstance(node.value, ast.Call):
+        return False
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return any(isinstance(target, ast.Name) and target.id == name for target in targets)

@@ -61,6 +61,7 @@ DAMAGE = {
     | {"columns": {"image": RaggedColumn("uint8", ((8, 10, 3),), (0,), Buffer(frame=0))}},
     "a column beyond its buffer": image((5, 8, 10, 3)),
     "an unknown type": image(dtype="pixel"),
+    "Python objects": image((4,), dtype="object"),
     "a missing frame": image(frame=7),
 }
 

@@ -4,6 +4,12 @@ Each box is painted in the colour channel of its class, and the mask has a bit f
 the pixels say where both must be.
 """
 
+import contextlib
+import itertools
+import os
+import random
+import signal
+
 import albumentations as A
 import numpy as np
 import pytest
@@ -13,8 +19,8 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from feedline import Field, Recipe, SourceError, ops, sources
-from support.batches import fingerprints
+from feedline import Field, Loader, Recipe, SourceError, ops, sources
+from support.batches import fingerprints, labels_only
 from support.images import encoded
 from support.records import epoch_of
 from support.tfrecords import write_shard
@@ -22,18 +28,17 @@ from support.tfrecords import write_shard
 pytestmark = pytest.mark.usefixtures("private")
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
-NEAREST = v2.InterpolationMode.NEAREST_EXACT
 MASK = Field("mask", [ops.Mask(ignore=0)])
 BOXES = [Field("boxes", [ops.Boxes(["xyxy"], "pixels")]), Field("classes", [ops.PerBox()])]
 
 
 @pytest.fixture(scope="module")
 def shard(tmp_path_factory):
-    random, examples = np.random.default_rng(0), []
+    generator, examples = np.random.default_rng(0), []
     for index in range(16):
-        height, width = random.integers(60, 90, 2)
-        starts = random.integers(0, [width - 30, height - 30], (index % 4, 2))
-        boxes = np.hstack([starts, starts + random.integers(12, 30, starts.shape)])
+        height, width = generator.integers(60, 90, 2)
+        starts = generator.integers(0, [width - 30, height - 30], (index % 4, 2))
+        boxes = np.hstack([starts, starts + generator.integers(12, 30, starts.shape)])
         pixels = np.zeros((height, width, 3), np.uint8)
         for channel, (left, top, right, bottom) in enumerate(boxes):
             pixels[top:bottom, left:right, channel] = 255
@@ -107,6 +112,36 @@ def test_augmentation_depends_on_the_seed_and_position_alone(photos, transform):
     )
     assert whole == in_fives
     assert len({*whole, *reseeded}) == 24
+
+
+def noise_recipe(photos, crash_markers=None):
+    def noise(_):
+        values = random.random(), np.random.random(), torch.rand(1).item()
+        if crash_markers and values[0] < 0.2:
+            with contextlib.suppress(FileExistsError):
+                (crash_markers / str(values[0])).touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+        return np.array(values)
+
+    recipe = labels_only(photos, 36, batch_size=4, shuffle=True)
+    return recipe.replace(fields=[Field("image", [ops.Call(noise)], "label")])
+
+
+@pytest.mark.filterwarnings("ignore:.*is replaced")
+def test_bytes_are_the_same_on_three_ranks_after_a_resume_and_after_crashes(photos, tmp_path):
+    recipe = noise_recipe(photos)
+    with Loader(recipe) as loader:
+        first = list(itertools.islice(loader, 4))
+        state = loader.state_dict()
+    with Loader(recipe) as loader:
+        whole, second_epoch = list(loader), list(loader)
+        loader.load_state_dict(state)
+        assert fingerprints([*first, *loader]) == fingerprints(whole)
+    assert len(np.unique([batch["image"] for batch in whole + second_epoch])) == 2 * 36 * 3
+    ranks = [fingerprints(epoch_of(recipe, None, rank=rank, world_size=3)) for rank in range(3)]
+    assert sorted(itertools.chain(*ranks)) == sorted(fingerprints(whole))
+    assert fingerprints(epoch_of(noise_recipe(photos, tmp_path), None)) == fingerprints(whole)
+    assert len(list(tmp_path.iterdir())) > 3
 
 
 def with_boxes(box_format, **options):

@@ -1,0 +1,104 @@
+"""Native decoding and cropping followed by albumentations, against PyTorch's DataLoader.
+
+Usage: python benchmarks/user_code.py PHOTOS. The exit status is 1 if a ratio is under the target.
+The DataLoader runs the whole pipeline in albumentations, on images that OpenCV decodes. Feedline
+decodes and crops natively, and runs the rest in `ops.Call`: once with albumentations' Normalize,
+and once with its own. Both sides make float32 batches on the same cores, and neither caches.
+"""
+
+import argparse
+import sys
+import warnings
+from functools import partial
+from typing import Any
+
+import albumentations as A
+import cv2
+from albumentations.pytorch import ToTensorV2
+from harness import scratch_folder
+from speed import report
+
+from feedline import FeedlineError, Field, Recipe, ops, presets
+from feedline_server.cli.bench.baselines.pytorch import Baseline
+from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
+from feedline_server.cli.bench.results import Setting, summarize
+from feedline_server.cli.bench.rounds import RoundLength, RoundRunner
+from feedline_server.cli.bench.workload import Workload, workload_for
+
+TARGET = 1.3
+BATCH_SIZE = 64
+SIZE = 224
+
+
+def augmentations() -> list[Any]:
+    return [
+        A.HorizontalFlip(),
+        A.Affine(scale=(0.9, 1.1), translate_percent=(-0.06, 0.06), rotate=(-15, 15), p=0.5),
+        A.RandomBrightnessContrast(),
+        A.HueSaturationValue(),
+        A.CoarseDropout(),
+    ]
+
+
+def recipe_for(photos: str, normalizes_natively: bool) -> Recipe:
+    steps: list[Any] = [ops.Decode(), ops.RandomResizedCrop(SIZE, interpolation="bilinear_opencv")]
+    if normalizes_natively:
+        normalize = ops.Normalize(presets.IMAGENET_MEAN, presets.IMAGENET_STD)
+        steps += [ops.Call(A.Compose(augmentations())), normalize, ops.Layout("CHW")]
+    else:
+        steps.append(ops.Call(A.Compose([*augmentations(), A.Normalize(), ToTensorV2()])))
+    return Recipe(photos, [Field("image", steps), Field("label")], BATCH_SIZE, shuffle=True)
+
+
+class AlbumentationsDataset:
+    def __init__(self, workload: Workload) -> None:
+        self._files = workload.require_files("torch")
+        crop = A.RandomResizedCrop((SIZE, SIZE))
+        self._transform = A.Compose([crop, *augmentations(), A.Normalize(), ToTensorV2()])
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        image = cv2.imread(self._files.paths[index], cv2.IMREAD_COLOR_RGB)
+        return self._transform(image=image)["image"], self._files.labels[index]
+
+
+class AlbumentationsBaseline(Baseline):
+    def _start(self, workers: int) -> None:
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        cv2.setNumThreads(0)  # As albumentations advises for a DataLoader.
+        self._dataset = AlbumentationsDataset(self._workload)
+        super()._start(workers)
+
+
+def meets_target(title: str, recipe: Recipe, workload: Workload, flags: argparse.Namespace) -> bool:
+    server = ServerSettings(options={"device": "cpu"})
+    with RoundRunner(flags.rounds, RoundLength(flags.seconds)) as runner:
+        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
+        matched = workload.match_server(ours.details)
+        theirs = runner.add("torch", partial(AlbumentationsBaseline, matched))
+        runner.run()
+    setting = Setting(BATCH_SIZE)
+    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
+    return report(title, results, flags.rounds, TARGET)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
+    flags = parser.parse_args()
+    with scratch_folder() as scratch:
+        plain = presets.imagenet_train(flags.photos, batch_size=BATCH_SIZE, size=SIZE)
+        workload = workload_for(plain, scratch)
+        passed = [
+            meets_target(title, recipe_for(flags.photos, is_native), workload, flags)
+            for title, is_native in (("Normalize in Call", False), ("Native Normalize", True))
+        ]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except FeedlineError as error:
+        sys.exit(str(error))
