@@ -34,9 +34,10 @@ class _Format(NamedTuple):
 
 # The first match wins. Any other file is a list file, and any other folder is a folder of images.
 _FORMATS = (
+    # Before Parquet, because img2dataset writes a table of metadata beside each tar shard.
+    _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
     _Format(PARQUET.matches, specs.Parquet, is_sharded=True),
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
-    _Format(looks_like_webdataset, specs.WebDataset, is_sharded=True),
     _Format(NUMPY.matches, specs.Arrays, is_sharded=False),
     _Format(is_archive, specs.Folder, is_sharded=False),
 )

@@ -21,6 +21,7 @@ from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import FeedlineError, SourceError
 
 _NUMBERED_NAME = re.compile(r"(.*)-\d+-of-(\d+)")
+_SPLIT_NAME = re.compile(r"(?i).*?(?<![a-z])(train(ing)?|val(id(ation)?)?|test|eval)(?![a-z])")
 
 
 class Shard(NamedTuple):
@@ -160,14 +161,16 @@ def read_error(path: str | bytes | Path, error: OSError) -> SourceError:
 
 
 def _shard_set_warnings(shards: Sequence[Shard]) -> Iterator[str]:
-    """Uses names like `train-00003-of-00016` to detect missing shards and mixed splits."""
+    """Detects missing shards and mixed splits by names like `train-00003-of-00016` or `val-07`."""
     matches = filter(None, (_NUMBERED_NAME.match(shard.name) for shard in shards))
     sets = Counter((match[1], int(match[2])) for match in matches)
-    if len(sets) > 1:
-        names = ", ".join(repr(name) for name, _ in sets)
+    splits = filter(None, (_SPLIT_NAME.match(shard.name) for shard in shards))
+    by_split = list(dict.fromkeys(match[0] for match in splits))
+    names, wildcard = ([name for name, _ in sets], "-*") if len(sets) > 1 else (by_split, "*")
+    if len(names) > 1:
         yield (
-            f"The folder holds several sets of shards ({names}), which are read as one data set. "
-            f"To read one set, give a glob such as {next(iter(sets))[0] + '-*'!r}"
+            f"The folder holds several sets of shards ({', '.join(map(repr, names))}), which are "
+            f"read as one data set. To read one set, give a glob such as {names[0] + wildcard!r}"
         )
     for (name, expected), found in sets.items():
         if found < expected:

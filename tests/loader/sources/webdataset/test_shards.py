@@ -52,10 +52,25 @@ def test_shards_may_differ_in_their_extensions_and_be_empty(data):
     (data / "1.tar").write_bytes(tar_bytes({}))
     (data / "2.tar").write_bytes(tar_bytes(numbered(1, 70_000)))
     touch(data, "2_stats.json", "2.parquet")
-    source = open_local(ALL, data)
+    source = open_local(sources.Auto("."), data)
     assert column(source, "image") == [b"x" * 70_000, b"70000"]
     assert column(source, "label") == [None, [70_000]]
     assert source.names(np.arange(2)) == [b"0.tar#0", b"2.tar#0"]
+
+
+@pytest.mark.parametrize(
+    ("names", "glob"),
+    [
+        (["in1k-train-0000", "in1k-train-0001", "in1k-validation-00"], "in1k-train*"),
+        (["Test", "Train_0"], "Test*"),
+        (["train-0", "train-1", "interval-0", "testimony-0"], None),
+    ],
+)
+def test_a_folder_with_several_splits_gets_a_warning(data, names, glob):
+    for name in names:
+        (data / f"{name}.tar").write_bytes(tar_bytes(numbered(1)))
+    warnings = open_local(ALL, data).warnings
+    assert [text.rpartition(" ")[2] for text in warnings] == ([repr(glob)] if glob else [])
 
 
 def test_a_missing_shard_of_a_pattern_or_one_outside_the_roots_is_refused(data):
