@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from feedline.torch._data_loader import DataLoader
 from feedline.torch._loader import Loader
 from feedline_protocol.errors import StateError
 
@@ -88,7 +89,9 @@ class LoaderCheckpoint(Callback):  # type: ignore[misc]
 
 
 def _training_loaders(trainer: Any) -> list[Loader]:
-    return [loader for loader in _flatten(trainer.train_dataloader) if isinstance(loader, Loader)]
+    found = _flatten(trainer.train_dataloader)
+    found = [each._backend() if isinstance(each, DataLoader) else each for each in found]
+    return [loader for loader in found if isinstance(loader, Loader)]
 
 
 def _fetches_ahead(trainer: Any) -> bool:
