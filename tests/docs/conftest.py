@@ -6,6 +6,7 @@ import pytest
 from feedline import ops
 from support.images import encoded, picture, write_class_folders
 from support.servers import Server
+from support.tars import tar_bytes
 from support.tfrecords import write_image_shards, write_shard
 
 from .manual import blocks_of
@@ -20,6 +21,7 @@ def desk(tmp_path_factory):
     write_photos_and_lists(folder)
     write_masks(folder)
     write_records(folder)
+    write_tars(folder / "tars")
     return folder
 
 
@@ -60,6 +62,14 @@ def write_masks(folder):
         picture(number).save(folder / f"images/{number}.jpg")
         picture(number).convert("L").point(lambda v: v // 64).save(folder / f"masks/{number}.png")
     (folder / "pairs.csv").write_text("".join(f"images/{n}.jpg,masks/{n}.png\n" for n in range(8)))
+
+
+def write_tars(folder):
+    folder.mkdir()
+    sample = {"jpg": encoded(picture(0)), "cls": "1", "txt": "a cat", "json": '{"width": 64}'}
+    members = {f"{key}.{name}": content for key in range(8) for name, content in sample.items()}
+    for shard in range(2):
+        (folder / f"train-{shard:03}.tar").write_bytes(tar_bytes(members))
 
 
 def write_records(folder):
