@@ -3,12 +3,18 @@
 PHOTOS is a folder with JPEGs at any depth. `rclone serve s3` serves copies of them on loopback,
 behind a relay that holds each request back for 20 ms. Rounds alternate between the bucket and the
 folder, with the disk cache off. Feedline has one core, and the store and its relay have another,
-as they would be on another machine. The exit status is 1 if the ratio is under the target.
+as they would be on another machine.
+
+The same photos are then read as WebDataset and TFRecord shards, for whole epochs, with and without
+a shuffle window. The relay counts the requests and the bytes.
+
+The exit status is 1 if a target is missed.
 """
 
 import argparse
 import asyncio
 import contextlib
+import io
 import itertools
 import multiprocessing
 import os
@@ -17,21 +23,32 @@ import socket
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 from harness import Server
 
-from feedline import Batch, Loader, presets
+from feedline import Batch, Loader, Sampling, presets
+from feedline_loader.sources.tfrecord.example import encode_example
+from feedline_loader.sources.tfrecord.framing import frame_record
 
 TARGET = 0.8
 LATENCY = 0.02
 COUNT = 1024
 BATCH_SIZE = 64
 UNTIMED_BATCHES = 6
+SHARDS = 16
+MAX_READS_PER_EPOCH = 1.2
+MIN_SAMPLES_PER_REQUEST = 10
+
+# The relay's process adds to these totals.
+requests: Any = multiprocessing.RawValue("q")
+bytes_sent: Any = multiprocessing.RawValue("q")
 
 
 class Pipe(asyncio.Protocol):
@@ -42,8 +59,10 @@ class Pipe(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.delay:
+            requests.value += data.startswith((b"GET ", b"HEAD "))
             asyncio.get_running_loop().call_later(self.delay, self.target.write, data)
         else:
+            bytes_sent.value += len(data)
             self.target.write(data)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -126,48 +145,124 @@ def measure(batches: Iterator[Batch], server: int, count: int) -> list[float]:
     return [rate, *(1000 * (end - start) / made for start, end in zip(before, after, strict=True))]
 
 
+def compare_folders(server: Server, folder: Path, rounds: int, batches: int) -> bool:
+    with contextlib.ExitStack() as stack:
+        streams = {}
+        for name, path in {"folder": str(folder), "bucket": "s3://photos"}.items():
+            recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE)
+            loader = Loader(recipe, server=server.address, repeat=1_000_000)
+            streams[name] = iter(stack.enter_context(loader))
+        pid = server.process.pid
+        for stream in streams.values():
+            measure(stream, pid, 1)
+        results = [
+            {name: measure(stream, pid, batches) for name, stream in streams.items()}
+            for _ in range(rounds)
+        ]
+    for name in streams:
+        rate, ours, store = (
+            statistics.median(measured[name][at] for measured in results) for at in range(3)
+        )
+        print(f"{name}: {rate:,.0f} images/s, CPU per image: {ours:.2f} ms, store {store:.2f} ms")
+    ratios = sorted(measured["bucket"][0] / measured["folder"][0] for measured in results)
+    ratio = statistics.median(ratios)
+    print(f"bucket / folder: {ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), target {TARGET}")
+    return ratio >= TARGET
+
+
+def write_tar(path: Path, photos: Sequence[Path]) -> None:
+    with tarfile.open(path, "w") as archive:
+        for number, photo in enumerate(photos):
+            for extension, data in {"jpg": photo.read_bytes(), "cls": b"%d" % (number % 8)}.items():
+                member = tarfile.TarInfo(f"{number:05}.{extension}")
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+
+def write_tfrecord(path: Path, photos: Sequence[Path]) -> None:
+    examples = ({"image": photo.read_bytes(), "label": [n % 8]} for n, photo in enumerate(photos))
+    path.write_bytes(b"".join(frame_record(encode_example(example)) for example in examples))
+
+
+def measure_epochs(server: Server, path: str, window: int | None, epochs: int) -> list[float]:
+    """Images per second, the server's CPU milliseconds per image, and requests and bytes an epoch.
+
+    The traffic includes what the loader prefetches of the epoch after the last.
+    """
+    sampling = Sampling(shuffle_window=window)
+    recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE, sampling=sampling)
+    with Loader(recipe, server=server.address) as loader:
+        len(loader)  # Opens the source, which builds the index the first time.
+        before = cpu_seconds(server.process.pid)[0], requests.value, bytes_sent.value
+        began = time.perf_counter()
+        images = sum(len(batch.ids) for _ in range(epochs) for batch in loader)
+        rate = images / (time.perf_counter() - began)
+        after = cpu_seconds(server.process.pid)[0], requests.value, bytes_sent.value
+    cpu, asked, fetched = (end - start for start, end in zip(before, after, strict=True))
+    return [rate, 1000 * cpu / images, asked / epochs, fetched / epochs]
+
+
+def compare_shards(server: Server, folder: Path, count: int, window: int, epochs: int) -> bool:
+    url, stored = f"s3://shards/{folder.name}", sum(p.stat().st_size for p in folder.iterdir())
+    results = {
+        "local, window": measure_epochs(server, str(folder), window, 1),
+        "bucket, window": measure_epochs(server, url, window, epochs),
+        "bucket, no window": measure_epochs(server, url, None, 1),
+    }
+    for name, (rate, cpu, asked, fetched) in results.items():
+        print(
+            f"{folder.name}, {name}: {rate:,.0f} images/s "
+            f"({rate / results['local, window'][0]:.2f} of local), {cpu:.2f} ms of CPU per image, "
+            f"{asked:,.0f} requests an epoch for {fetched / stored:.2f} times the shards"
+        )
+    asked, fetched = results["bucket, window"][2:]
+    print(
+        f"{folder.name} with a window: {fetched / stored:.2f} times the shards an epoch "
+        f"(at most {MAX_READS_PER_EPOCH}), {count / asked:.0f} samples a request "
+        f"(at least {MIN_SAMPLES_PER_REQUEST})",
+        flush=True,
+    )
+    return fetched <= MAX_READS_PER_EPOCH * stored and count >= MIN_SAMPLES_PER_REQUEST * asked
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--rclone", default=shutil.which("rclone"), help="the program's path")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--batches", type=int, default=16, help="batches per round")
+    parser.add_argument("--only", choices=["folder", "shards"])
+    parser.add_argument("--rounds", type=int, default=5, help="rounds of the folder")
+    parser.add_argument("--batches", type=int, default=16, help="batches per round of the folder")
+    parser.add_argument("--epochs", type=int, default=3, help="consecutive epochs in windows")
+    parser.add_argument("--samples", type=int, default=8192, help="samples in the shards")
+    parser.add_argument("--window", type=int, default=512)
     options = parser.parse_args()
     photos = sorted(p for p in options.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     cores = sorted(os.sched_getaffinity(0))
     if not (photos and options.rclone and len(cores) > 1):
         parser.error("this needs JPEGs in PHOTOS, rclone, and two cores")
+    writers = {} if options.only == "folder" else {"tar": write_tar, "tfrecord": write_tfrecord}
     with contextlib.ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for number, photo in zip(range(COUNT), itertools.cycle(photos)):
             (folder := work / "store/photos" / str(number % 8)).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(photo, folder / f"{number}.jpg")
+        samples = list(itertools.islice(itertools.cycle(photos), options.samples))
+        for (kind, write), shard in itertools.product(writers.items(), range(SHARDS)):
+            (folder := work / "store/shards" / kind).mkdir(parents=True, exist_ok=True)
+            write(folder / f"{shard:02}.{kind}", samples[shard::SHARDS])
         os.sched_setaffinity(0, {cores[-1]})
         isolate_aws_settings(stack.enter_context(distant_store(options.rclone, work / "store")))
         os.sched_setaffinity(0, {cores[0]})
-        server = Server(work, "tcp://127.0.0.1:*", "--root", "s3://photos", "--disk-cache", "0")
+        buckets = "--root", "s3://photos", "--root", "s3://shards"
+        server = Server(work, "tcp://127.0.0.1:*", *buckets, "--disk-cache", "0")
         stack.callback(server.close)
-        streams = {}
-        for name, path in {"folder": str(work / "store/photos"), "bucket": "s3://photos"}.items():
-            recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE)
-            loader = Loader(recipe, server=server.address, repeat=1_000_000)
-            streams[name] = iter(stack.enter_context(loader))
-        pid = server.process.pid
-        for batches in streams.values():
-            measure(batches, pid, 1)
-        rounds = [
-            {name: measure(batches, pid, options.batches) for name, batches in streams.items()}
-            for _ in range(options.rounds)
-        ]
-    for name in streams:
-        rate, ours, store = (
-            statistics.median(measured[name][at] for measured in rounds) for at in range(3)
+        passed = options.only == "shards" or compare_folders(
+            server, work / "store/photos", options.rounds, options.batches
         )
-        print(f"{name}: {rate:,.0f} images/s, CPU per image: {ours:.2f} ms, store {store:.2f} ms")
-    ratios = sorted(measured["bucket"][0] / measured["folder"][0] for measured in rounds)
-    ratio = statistics.median(ratios)
-    print(f"bucket / folder: {ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), target {TARGET}")
-    return int(ratio < TARGET)
+        for kind in writers:
+            folder = work / "store/shards" / kind
+            passed &= compare_shards(server, folder, len(samples), options.window, options.epochs)
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Large data sets through a real server: time to the first batch, memory, and other clients.
 
     python benchmarks/scale.py [--small 1280000] [--large 14000000]
+    python benchmarks/scale.py --webdataset [10000000]
 
-It needs about 2 GB of temporary disk space and of memory, and exits with 1 if a target is missed.
+The first form measures list files, a folder and TFRecord shards. It needs about 2 GB of temporary
+disk space and of memory. The second measures WebDataset shards of 10,000 samples, and a tenth as
+many. Those shards are hard links to one file, so they take little disk space, and are indexed from
+the page cache. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -15,6 +19,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -38,6 +43,11 @@ FOLDER_FILES = 50_000
 TIMEOUT_SECONDS = 1.0
 MAX_REOPEN_SECONDS = 0.5
 MAX_STALL_SECONDS = 1.0
+SAMPLES_PER_TAR = 10_000
+MAX_INDEXED_SECONDS = 5
+MAX_BYTES_PER_SAMPLE = 32
+# Indexing costs the same for each sample, so its growth is the data's, give or take the noise.
+GROWTH_TOLERANCE = 1.1
 
 
 @dataclass
@@ -117,6 +127,22 @@ def write_shards(folder: Path) -> Path:
         records = b"".join(frame_record(encode_example(example)) for example in examples)
         (folder / f"train-{shard:05}-of-{SHARDS:05}").write_bytes(records)
     return folder
+
+
+def write_tars(folder: Path, shards: int) -> Path:
+    """Returns the brace pattern of shards whose samples have an image, a caption and a label."""
+    folder.mkdir()
+    image = jpeg()
+    with tarfile.open(first := folder / "00000.tar", "w") as archive:
+        for index in range(SAMPLES_PER_TAR):
+            members = {"jpg": image, "txt": b"photo %d" % index, "cls": b"%d" % (index % 1000)}
+            for extension, data in members.items():
+                member = tarfile.TarInfo(f"{index:09}.{extension}")
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+    for shard in range(1, shards):
+        (folder / f"{shard:05}.tar").hardlink_to(first)
+    return folder / f"{{00000..{shards - 1:05}}}.tar"
 
 
 @contextlib.contextmanager
@@ -256,14 +282,36 @@ def measure(root: Path, small: int, large: int, checks: Checks) -> None:
                 checks.at_most(f"Reopening {what}, {kind}", seconds, MAX_REOPEN_SECONDS, " s")
 
 
+def measure_webdataset(root: Path, samples: int, checks: Checks) -> None:
+    write_images(root / "few", [1000 * index for index in range(BATCH)])
+    large = max(10, samples // SAMPLES_PER_TAR)
+    indexing, reopening = [], []
+    for shards in (small := large // 10, large):
+        pattern = write_tars(root / f"tars{shards}", shards)
+        for what, costs in (("not indexed", indexing), ("indexed", reopening)):
+            with serving(root) as server:
+                costs.append(first_batch(server, pattern))
+            print(f"{shards * SAMPLES_PER_TAR:,} samples, {what}: {costs[-1]}", flush=True)
+    checks.at_most("First batch once indexed", reopening[1].wall, MAX_INDEXED_SECONDS, " s")
+    for what, costs in (("indexing", indexing), ("reopening", reopening)):
+        held = costs[1].held / (large * SAMPLES_PER_TAR)
+        checks.at_most(f"Memory per sample after {what}", held, MAX_BYTES_PER_SAMPLE, " bytes")
+        limit = large / small * (GROWTH_TOLERANCE if costs is indexing else 1)
+        checks.at_most(f"Growth of CPU time for {what}", costs[1].cpu / costs[0].cpu, limit, "x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", type=int, default=1_280_000)
     parser.add_argument("--large", type=int, default=14_000_000)
+    parser.add_argument("--webdataset", type=int, nargs="?", const=10_000_000, metavar="SAMPLES")
     arguments = parser.parse_args()
     checks = Checks()
     with tempfile.TemporaryDirectory() as folder:
-        measure(Path(folder), arguments.small, arguments.large, checks)
+        if arguments.webdataset:
+            measure_webdataset(Path(folder), arguments.webdataset, checks)
+        else:
+            measure(Path(folder), arguments.small, arguments.large, checks)
     sys.exit(checks.missed > 0)
 
 
