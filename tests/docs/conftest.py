@@ -58,9 +58,12 @@ def write_photos_and_lists(folder):
 def write_masks(folder):
     (folder / "images").mkdir()
     (folder / "masks").mkdir()
+    (folder / "large").mkdir()
     for number in range(8):
+        picture(number).resize((256, 192)).save(folder / f"large/{number}.jpg")
         picture(number).save(folder / f"images/{number}.jpg")
         picture(number).convert("L").point(lambda v: v // 64).save(folder / f"masks/{number}.png")
+    shutil.copytree(folder / "images", folder / "clean")
     (folder / "pairs.csv").write_text("".join(f"images/{n}.jpg,masks/{n}.png\n" for n in range(8)))
 
 

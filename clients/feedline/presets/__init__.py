@@ -9,6 +9,7 @@ from feedline.presets._classification import (
     imagenet_train,
     inception,
 )
+from feedline.presets._paired import paired
 from feedline.presets._simclr import simclr
 from feedline.presets._stackgan import stackgan
 from feedline.presets._torchvision import from_torchvision
@@ -23,6 +24,7 @@ __all__ = [
     "imagenet_eval",
     "imagenet_train",
     "inception",
+    "paired",
     "segmentation",
     "simclr",
     "stackgan",

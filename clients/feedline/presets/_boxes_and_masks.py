@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.presets._arguments import IMAGENET_MEAN, IMAGENET_STD, ImageType, SourceLike
-from feedline.presets._build import as_source, make_recipe, to_tensor
+from feedline.presets._build import make_recipe, to_tensor, with_second_folder
 from feedline.presets._options import preset
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
@@ -16,7 +16,6 @@ from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.images import ImageLayout, PerChannel
 from feedline_protocol.ops.masks import MaskType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import Auto, BaseSource, Folder, Source
 
 
 @preset
@@ -102,7 +101,7 @@ def segmentation(
     relabel: Maps stored values to classes, such as {255: 1}. Other arguments: see `imagenet_train`.
     """
     if masks is not None:
-        source = _with_masks(as_source(source), os.fspath(masks))
+        source = with_second_folder(source, "masks", masks)
     geometry: list[ops.Op] = []
     if size is not None and train:
         crop = ops.RandomCrop(size, pad_if_needed=True)
@@ -124,14 +123,3 @@ def segmentation(
         mask.append(ops.Pad(ignore))
     fields = [Field("image", tuple(image)), Field("mask", tuple(mask), column=mask_column)]
     return make_recipe(source, fields, options, train, batch_size=batch_size)
-
-
-def _with_masks(source: Source, masks: str) -> Folder:
-    if not isinstance(source, Auto | Folder):
-        raise RecipeError(
-            f"With masks, source must be a folder of images, but is a {type(source).__name__}. "
-            "Set masks= on Items, mask_column= on ListFile, or mask_column= here for TFRecord."
-        )
-    suffix = source.mask_suffix if isinstance(source, Folder) else ""
-    shared = {name: getattr(source, name) for name in BaseSource.__struct_fields__}
-    return Folder(source.path, masks, suffix, **shared)

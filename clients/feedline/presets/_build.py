@@ -13,7 +13,7 @@ from feedline_protocol.errors import FeedlineWarning, RecipeError
 from feedline_protocol.ops.images import ImageLayout, PerChannel
 from feedline_protocol.ops.values import DType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import Auto, BaseSource, Source
+from feedline_protocol.sources import Auto, BaseSource, Folder, Source
 
 _TRAINING_OPTIONS: dict[str, Any] = {"shuffle": True, "last_batch": "drop", "on_error": "replace"}
 
@@ -28,6 +28,20 @@ def as_source(source: SourceLike) -> Source:
             "for a list of shards TFRecord(paths)."
         )
     return source
+
+
+def with_second_folder(source: SourceLike, parameter: str, path: str | os.PathLike[str]) -> Folder:
+    """The folder `source`, with the files of the same names under `path` as its column `mask`."""
+    source = as_source(source)
+    if not isinstance(source, Auto | Folder):
+        raise RecipeError(
+            f"With {parameter}, source must be a folder of images, but is a "
+            f"{type(source).__name__}. Set masks= on Items or mask_column= on ListFile, or for "
+            f"shards {parameter[:-1]}_column= here."
+        )
+    suffix = source.mask_suffix if isinstance(source, Folder) else ""
+    shared = {name: getattr(source, name) for name in BaseSource.__struct_fields__}
+    return Folder(source.path, os.fspath(path), suffix, **shared)
 
 
 def to_tensor(

@@ -316,17 +316,21 @@ class BatchBuilder:
     def _plan_jobs(
         self, batch: BatchContext, sizes: dict[str, Sizes], draws: Draws, compact: Container[str]
     ) -> list[ImageJob]:
-        jobs, max_pixels, report_loss = [], self._limits.max_pixels, self.data_warnings.add_loss
-        for (column, decode_op), fields in self._decode_groups.items():
-            job = load_images(
-                decode_op, column, batch.columns, max_pixels, sizes.get(column), report_loss
+        max_pixels, report_loss = self._limits.max_pixels, self.data_warnings.add_loss
+        jobs = {
+            (column, op): load_images(
+                op, column, batch.columns, max_pixels, sizes.get(column), report_loss
             )
-            for field in fields:
-                plan = batch.plans[field.name] = field.plan(job.sizes, draws)
+            for column, op in self._decode_groups
+        }
+        # In the recipe's order, because a paired image follows the plan of an earlier field.
+        for field in self._fields:
+            if field.column and field.decode_op:
+                job = jobs[field.column, field.decode_op]
+                plan = batch.plans[field.name] = field.plan(job.sizes, draws, batch.plans)
                 self._limits.check_pixels(plan.max_canvas_pixels)
                 job.views[field.name] = plan.view(field.name in compact and not field.call_stages)
-            jobs.append(job)
-        return jobs
+        return list(jobs.values())
 
     def _check_limits(self, views: list[View], rows: int) -> None:
         row_bytes = sum(op.bytes_made() for field in self._fields for op, _ in field.value_ops)

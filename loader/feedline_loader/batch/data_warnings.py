@@ -9,6 +9,11 @@ from feedline_loader.ops.masks import read_mask
 from feedline_loader.planning.field import BatchContext, FieldPlan
 from feedline_protocol import ops
 
+_RANDOM_MOVES = (
+    *(ops.RandomCrop, ops.RandomResizedCrop, ops.RandomResize, ops.RandomRotation),
+    *(ops.RandomAffine, ops.RandomHorizontalFlip, ops.RandomVerticalFlip),
+)
+
 
 class DataWarnings:
     """Keeps one warning for each column of a recipe."""
@@ -38,8 +43,24 @@ class DataWarnings:
                 self._inspect_transparency(field.column, field.decode_op, survey)
             elif field.spec.ops and isinstance(op := field.spec.ops[0], ops.Mask):
                 self._inspect_masks(field, op, survey)
+        self._inspect_pairs(fields)
         self._from_survey = len(self._by_column)
         return tuple(self._by_column.values())
+
+    def _inspect_pairs(self, fields: Sequence[FieldPlan]) -> None:
+        moved = {
+            field.column: field.name
+            for field in fields
+            if field.decode_op
+            and field.spec.has(*_RANDOM_MOVES)
+            and not field.spec.has(ops.SameGeometry)
+        }
+        if len(moved) > 1:
+            first, second, *_ = moved.values()
+            self._by_column[f"{first} {second}"] = (
+                f"{first!r} and {second!r} are cropped, flipped or rotated independently. If they "
+                f"show the same scene, give {second!r} SameGeometry({first!r}) instead."
+            )
 
     def _inspect_transparency(self, column: str, op: ops.Decode, survey: BatchContext) -> None:
         files = (value for value in survey.columns[column] if isinstance(value, bytes | memoryview))

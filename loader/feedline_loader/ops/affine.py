@@ -33,7 +33,7 @@ def warp(
             images, matrix=matrix, size=canvas, interp_type=_FILTERS[interpolation], fill_value=fill
         )
 
-    transform = PointTransform(matrices, plan.size if size is None else size)
+    transform = PointTransform(matrices, plan.size if size is None else size, "warp", interpolation)
     # DALI maps from the output to the input, and takes points as (x, y).
     matrix = transform.inverse_matrix()[:, ::-1][:, :, (1, 0, 2)].astype(np.float32)
     plan.apply(build, transform, matrix=matrix, canvas=transform.size.astype(np.float32))

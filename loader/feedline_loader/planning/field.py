@@ -158,7 +158,7 @@ class FieldPlan:
                 self.call_stages.append(CallStage(op, key))
             else:
                 (self.call_stages[-1] if self.call_stages else self).image_ops.append((op, key))
-            if needed := op.field_needed():
+            if form is not Form.PIXELS and (needed := op.field_needed()):
                 self.annotation_op, self.follows = op, needed[0]
                 self.annotation_end = len(self.value_ops)
 
@@ -168,10 +168,12 @@ class FieldPlan:
         only_edits = all(isinstance(op, ops.RandomErasing | Mixing) for op, _ in self.value_ops)
         return self.decode_op is not None and only_edits
 
-    def plan(self, sizes: Sizes, draws: Draws) -> ImagePlan:
+    def plan(
+        self, sizes: Sizes, draws: Draws, earlier: dict[str, ImagePlan] | None = None
+    ) -> ImagePlan:
         """Plan the image ops for one batch, whose images have the given stored sizes."""
         assert self.decode_op is not None
-        plan = ImagePlan(sizes, self.decode_op.channels)
+        plan = ImagePlan(sizes, self.decode_op.channels, earlier)
         self.add_ops(plan, self.image_ops, draws)
         return plan
 

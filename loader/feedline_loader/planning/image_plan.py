@@ -1,10 +1,10 @@
 """Collecting a field's image ops on the host, and fusing them into the fewest engine steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,6 +25,7 @@ from feedline_loader.planning.steps import (
     rects,
 )
 from feedline_protocol.ops.base import Interpolation
+from feedline_protocol.ops.geometry import PaddingMode
 
 # With these filters, flipping before and after the resize gives different pixels.
 _ASYMMETRIC_FILTERS = ("nearest", "bilinear_tf1")
@@ -36,6 +37,10 @@ class PointTransform:
 
     matrix: NDArray[np.float64]
     size: Sizes
+    kind: Literal["crop", "resize", "flip", "pad", "warp"] = "warp"
+    """With the two attributes below, what a paired image needs to repeat the step."""
+    interpolation: Interpolation = "bilinear"
+    padding_mode: PaddingMode = "constant"
 
     def inverse_matrix(self) -> NDArray[np.float64]:
         linear = np.linalg.inv(self.matrix[:, :, :2])
@@ -45,7 +50,11 @@ class PointTransform:
 class ImagePlan:
     """The steps for one field of one batch. Image ops add to the plan, and touch no pixels."""
 
-    def __init__(self, size: Sizes, channels: int) -> None:
+    def __init__(
+        self, size: Sizes, channels: int, earlier: Mapping[str, "ImagePlan"] | None = None
+    ) -> None:
+        self.earlier = dict(earlier or {})
+        """The plans of the recipe's earlier image fields, by name."""
         self.stored_size = size
         self.size = size
         self.min_size = (1, 1)
@@ -81,7 +90,7 @@ class ImagePlan:
         # After a resize, the filter still reads the pixels just outside the crop.
         window = step.window if step.filter else box.astype(np.int64)
         self._steps[-1] = replace(step, window=window, box=box, size=size)
-        self._move_points(lambda: _scale_and_shift(1, -origin, size), size)
+        self._move_points(lambda: _scale_and_shift("crop", 1, -origin, size), size)
         self.min_size = (1, 1)
 
     def resize(self, size: Sizes, interpolation: Interpolation) -> None:
@@ -90,8 +99,11 @@ class ImagePlan:
             step = Resample.whole(self.size)
             self._steps.append(step)
         self._steps[-1] = replace(step, size=size, filter=interpolation)
-        old_size = self.size
-        self._move_points(lambda: _scale_and_shift(size / old_size, 0, size), size)
+        old = self.size
+        self._move_points(
+            lambda: _scale_and_shift("resize", size / old, 0, size, interpolation=interpolation),
+            size,
+        )
         self.min_size = (1, 1)
 
     def flip(self, chosen: NDArray[np.bool_], axis: int) -> None:
@@ -100,12 +112,14 @@ class ImagePlan:
         flips[:, axis] = chosen
         self._steps[-1] = replace(step, flips=flips if step.flips is None else flips ^ step.flips)
         size = self.size
-        self._move_points(lambda: _scale_and_shift(1 - 2 * flips, flips * size, size), size)
+        self._move_points(lambda: _scale_and_shift("flip", 1 - 2 * flips, flips * size, size), size)
 
     def pad(self, step: Padding, offset: Points, size: Sizes) -> None:
         """Add the step that places each image at `offset` on a canvas of `size`."""
         self._steps.append(step)
-        self._move_to_canvas(lambda: _scale_and_shift(1, offset, size), size)
+        self._move_to_canvas(
+            lambda: _scale_and_shift("pad", 1, offset, size, padding_mode=step.mode), size
+        )
 
     def apply(
         self,
@@ -149,7 +163,17 @@ class ImagePlan:
         assert isinstance(before, Resample)
         assert isinstance(first, Resample)
         if draws.was_used and (first.box is not before.box or first.size is not before.size):
-            self._steps[0] = replace(first, is_random=True)
+            self.mark_random_crop()
+
+    @property
+    def has_random_crop(self) -> bool:
+        return isinstance(first := self._steps[0], Resample) and first.is_random
+
+    def mark_random_crop(self) -> None:
+        """Keep the engine from caching the first Resample's result, which no epoch would reuse."""
+        first = self._steps[0]
+        assert isinstance(first, Resample)
+        self._steps[0] = replace(first, is_random=True)
 
     def view(self, compact: bool = False) -> View:
         """The planned steps. With `compact`, the output keeps its layout but stays uint8."""
@@ -179,11 +203,14 @@ def _only_chosen(
 ) -> PointTransform:
     transform = make_transform()
     matrix = np.where(chosen[:, None, None], transform.matrix, np.eye(2, 3))
-    return PointTransform(matrix, np.where(chosen[:, None], transform.size, old_size))
+    size = np.where(chosen[:, None], transform.size, old_size)
+    return replace(transform, matrix=matrix, size=size)
 
 
-def _scale_and_shift(scale: ArrayLike, shift: ArrayLike, size: Sizes) -> PointTransform:
+def _scale_and_shift(
+    kind: Any, scale: ArrayLike, shift: ArrayLike, size: Sizes, **method: Any
+) -> PointTransform:
     matrix = np.zeros((len(size), 2, 3))
     matrix[:, (0, 1), (0, 1)] = scale
     matrix[:, :, 2] = shift
-    return PointTransform(matrix, size)
+    return PointTransform(matrix, size, kind, **method)

@@ -18,6 +18,7 @@ from feedline_protocol.ops.geometry import (
 from feedline_protocol.ops.images import Decode, Layout, Normalize, RawPixels
 from feedline_protocol.ops.masks import Mask
 from feedline_protocol.ops.mixing import CutMix, MixUp, MixUpOrCutMix, RandomErasing, SoftLabels
+from feedline_protocol.ops.pairs import SameGeometry
 from feedline_protocol.ops.policies import RandAugment, RandomApply, TrivialAugmentWide
 from feedline_protocol.ops.values import (
     Boxes,
@@ -39,7 +40,7 @@ _Affine = RandomHorizontalFlip | RandomVerticalFlip | RandomRotation | RandomAff
 _Colour = ColorJitter | GaussianBlur | RandomGrayscale | RandomSolarize
 _Policy = RandomApply | RandAugment | TrivialAugmentWide
 _Mixing = RandomErasing | MixUp | CutMix | MixUpOrCutMix | SoftLabels
-_Annotation = Mask | Boxes | PerBox
+_Annotation = Mask | Boxes | PerBox | SameGeometry
 _Value = Cast | Offset | Reshape | RandomRow | Noise | Text | Pad | Ragged
 
 Op = _Image | _Resize | _Crop | _Affine | _Colour | _Policy | _Mixing | _Annotation | _Value | Call
@@ -83,6 +84,7 @@ __all__ = [
     "RawPixels",
     "Reshape",
     "Resize",
+    "SameGeometry",
     "SoftLabels",
     "Text",
     "TrivialAugmentWide",

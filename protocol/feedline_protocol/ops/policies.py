@@ -24,6 +24,10 @@ class RandomApply(BaseOp, frozen=True, tag="random_apply"):
         if not self.ops:
             self.refuse("ops", "must hold at least one op")
         for op in self.ops:
+            if op.field_needed():
+                self.refuse(
+                    "ops", f"must not hold {type(op).__name__}, which follows another field"
+                )
             if isinstance(op, Call):
                 self.refuse("ops", "must not hold a Call; let its function draw the chance")
             if Form.PIXELS not in op.takes or op.form_after(Form.PIXELS) is not Form.PIXELS:
