@@ -2,7 +2,7 @@
 
 python examples/train_keras.py photos --checkpoint runs/first
 
-Without --server, the data set starts a private server.
+Runs on any of Keras's back ends. Without --server, the data set starts a private server.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import keras
 
-import feedline.tensorflow
+import feedline.keras
 from feedline import presets
 
 
@@ -41,7 +41,7 @@ def main():
         presets.imagenet_eval(args.source, resize=args.size, **shared),
     )
     train, evaluation = (
-        feedline.tensorflow.dataset(recipe, args.server, output=("image", "label"))
+        feedline.keras.dataset(recipe, args.server, output=("image", "label"))
         for recipe in recipes
     )
     classes = args.classes or train.loader.num_classes
@@ -50,7 +50,7 @@ def main():
 
     keras.utils.set_random_seed(0)
     model = small_network(args.size, classes)
-    state = feedline.tensorflow.LoaderState(train)
+    state = feedline.keras.LoaderState(train)
     callbacks = [state]
     if args.checkpoint:
         model_file, state_file = args.checkpoint / "model.keras", args.checkpoint / "loader.json"

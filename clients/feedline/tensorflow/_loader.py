@@ -10,11 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
-import feedline
-from feedline._checkpoint.cursor import Cursor
 from feedline._distributed.ranks import Ranks
 from feedline._distributed.stores import Store
-from feedline.tensorflow._progress import KerasProgress
+from feedline._keras.loader import KerasLoader
 from feedline.tensorflow._store import CoordinationStore, coordinated_context
 from feedline_protocol.errors import FeedlineError, RecipeError, StateError
 
@@ -23,14 +21,9 @@ _exiting = threading.Event()
 _active_loaders: "weakref.WeakSet[DatasetLoader]" = weakref.WeakSet()
 
 
-class DatasetLoader(feedline.Loader):
-    _training: KerasProgress
-    _read_ahead_steps = 32  # tf.data prefetches, and not equally far on all ranks.
-    batches_per_step = 1
+class DatasetLoader(KerasLoader):
     is_cached = False
     """Whether `cache()` or `snapshot()` was called. Both store one pass and replay it for ever."""
-    epoch_start: tuple[int, int] | None = None
-    """The last epoch that Keras began, and the optimizer's step count at the start of it."""
 
     @property
     def epoch(self) -> int:
@@ -40,10 +33,6 @@ class DatasetLoader(feedline.Loader):
     def peek(self) -> Any:
         self._stop_failed_run()
         return super().peek()
-
-    @property
-    def steps_per_pass(self) -> int | None:
-        return self._start().schedule.remaining_steps(Cursor.start_of(0))
 
     def generate(self, cardinality: int | None) -> Iterator[Any]:
         """Yield the batches of one iterator. `cardinality` is the data set's declared length."""
@@ -69,10 +58,6 @@ class DatasetLoader(feedline.Loader):
                 raise error.with_traceback(None) from None
             # Popped, so that this frame does not keep the batch's shared-memory slot in use.
             yield batch.pop()
-
-    def _reset_process_state(self) -> None:
-        super()._reset_process_state()
-        self._training = KerasProgress(self._tracker)
 
     def _stop_failed_run(self) -> None:
         if self._training.has_fit_failed:

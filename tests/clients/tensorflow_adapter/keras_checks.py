@@ -14,7 +14,8 @@ import pytest
 import tensorflow as tf
 
 from feedline import FeedlineWarning, Loader, RecipeError, StateError
-from feedline.tensorflow import LoaderState, _progress, dataset
+from feedline._keras import progress
+from feedline.tensorflow import LoaderState, dataset
 from feedline.tensorflow._callback import _close_iterator
 from support.batches import labels_only
 from support.servers import eventually
@@ -385,7 +386,7 @@ def test_counting_does_not_wait_for_a_pass_that_cannot_begin(
         tf.numpy_function(lambda: wait_for_newest_pass_to_close(data), [], [])
         return ids
 
-    monkeypatch.setattr(_progress, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
     data, model = dataset(recipe, server, output="label"), Recorder(steps_per_execution=per_call)
     pipeline = data.prefetch(8).map(hold_back).repeat(3 if repeats else 1)
     assert fit_and_compare_states(model, data, pipeline, epochs=1 if repeats else 3) == stream[:48]

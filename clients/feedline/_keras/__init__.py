@@ -1,0 +1,1 @@
+"""Following Keras's `fit` on any back end. The `keras` and `tensorflow` adapters share this."""
