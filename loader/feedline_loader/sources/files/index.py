@@ -17,7 +17,7 @@ from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 8
+INDEX_VERSION = 9
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
 
 _COLUMN_PARTS = ("values", "offsets", "missing")

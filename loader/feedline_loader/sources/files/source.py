@@ -102,7 +102,11 @@ class FileSource(Source):
         return list(self._columns)
 
     def require(self, column: str, *, optional: bool = False) -> bool:
-        if column in self._readable or optional:
+        # A default must not silently replace a column whose heading differs only in case.
+        is_misspelt = column not in _MISSING_COLUMN_HINTS and any(
+            name.lower() == column.lower() for name in self._readable
+        )
+        if column in self._readable or (optional and not is_misspelt):
             return column in self._readable
         raise SourceError(
             f"{self._title} has no column {column!r}. It has: {', '.join(self._columns)}"

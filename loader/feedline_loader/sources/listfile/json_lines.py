@@ -12,6 +12,7 @@ from feedline_loader.sources.listfile.samples import CHUNK_SAMPLES, Samples
 from feedline_protocol.errors import SourceError
 
 _JSON_START = re.compile(r"""\s*(\[\s*$|(\[\s*)?\{\s*(["']|$))""")
+_MAX_PATH = 4096
 
 
 def is_json(head: list[Line]) -> bool:
@@ -23,7 +24,7 @@ def as_csv(head: list[Line], title: str) -> list[Line]:
     """The first lines as CSV with a header, so that one set of rules finds every list's layout."""
     records = list(_records(head, title))
     header = list(dict.fromkeys(key for _, record in records for key in record))
-    rows = [(n, [_text(record.get(key)) for key in header]) for n, record in records]
+    rows = [(n, [_text(record.get(key))[:_MAX_PATH] for key in header]) for n, record in records]
     return [
         (number, ",".join('"' + cell.replace('"', '""').replace("\n", " ") + '"' for cell in row))
         for number, row in [(head[0][0], header), *rows]
@@ -34,40 +35,38 @@ def read_records(
     lines: Iterable[Line], layout: Layout, columns: dict[str, list[Any]]
 ) -> Iterator[Samples]:
     """Yields the paths and labels, and adds the values of all other keys to `columns`."""
-    header, rule, samples = layout.header or [], layout.rule, Samples()
-    files = {
-        layout.mask,
-        *(rule.template.columns if rule.template else [rule.column % len(header)]),
-    }
-    keys = [header[i] for i in layout.label_columns]
-    not_kept = {header[i] for i in range(len(header)) if i not in layout.other_columns}
-    for row, (number, record) in enumerate(_records(lines, layout.title)):
-        where = f"{layout.title}, line {number}"
-        cells = [_text(record.get(key)) if i in files else "" for i, key in enumerate(header)]
-        if not (path := rule.path(cells)) or "\0" in "".join(cells):
-            raise SourceError(f"{where}: there is no image path. Correct or remove the line")
-        values = [record.get(key) for key in keys]
-        flat = list(itertools.chain(*(v if isinstance(v, list) else [v] for v in values)))
-        if any(isinstance(v, list | dict) or "\0" in _text(v) for v in flat):
-            raise SourceError(
-                f"{where}: {values[0]!r:.80} cannot be a label. Pass label_column= with another "
-                "key, or () for none"
-            )
-        samples.has_lists |= any(isinstance(value, list) for value in values)
-        samples.has_numbers |= any(isinstance(value, int | float) for value in flat)
-        labels = [_text(int(value) if isinstance(value, bool) else value) for value in flat]
-        samples.add(number, path, labels, layout)
+    header, records, count = layout.header or [], _records(lines, layout.title), 0
+    files = {layout.mask, *layout.path_columns}
+    not_kept = {key for i, key in enumerate(header) if i not in layout.other_columns}
+    while chunk := dict(itertools.islice(records, CHUNK_SAMPLES)):
+        rows, samples = chunk.values(), Samples()
+        texts = [
+            [_text(row.get(key)) for row in rows] if i in files else [""] * len(rows)
+            for i, key in enumerate(header)
+        ]
+        for (number, row), *cells in zip(chunk.items(), *texts, strict=True):
+            labels: list[str] = []
+            for i in layout.label_columns:
+                value = row.get(header[i])
+                samples.has_lists |= isinstance(value, list)
+                labels += map(_label_text, value if isinstance(value, list) else [value])
+            if not (path := layout.rule.path(cells)) or "\0" in "".join(cells):
+                problem = "there is no image path. Correct or remove the line"
+                raise SourceError(f"{layout.title}, line {number}: {problem}")
+            if "\0" in "".join(labels):
+                raise SourceError(
+                    f"{layout.title}, line {number}: a label must be a number, a name, or a list "
+                    "of them. Pass label_column= with another key, or () for none"
+                )
+            samples.add(number, path, labels, layout)
         if layout.mask is not None:
-            samples.cells[layout.mask].append(cells[layout.mask])
-        for key, value in record.items():
+            samples.cells[layout.mask] = texts[layout.mask]
+        for key in dict.fromkeys(itertools.chain(columns, *rows)):
             if key not in not_kept:
                 column = columns.setdefault(key, [])
-                column += [None] * (row - len(column))
-                column.append(value)
-        if len(samples.paths) >= CHUNK_SAMPLES:
-            yield samples
-            samples = Samples()
-    yield samples
+                column += [None] * (count - len(column)) + [row.get(key) for row in rows]
+        count += len(rows)
+        yield samples
 
 
 def _records(lines: Iterable[Line], title: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -92,6 +91,13 @@ def _flatten(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key.strip(), value
+
+
+def _label_text(value: Any) -> str:
+    """NUL if the value cannot be a label."""
+    if isinstance(value, list | dict):
+        return "\0"
+    return _text(int(value) if isinstance(value, bool) else value)
 
 
 def _text(value: Any) -> str:

@@ -20,6 +20,7 @@ from feedline_loader.sources.files.labels import (
 )
 from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.listfile.cells import INTEGER_WITH_THOUSANDS, MISSING_VALUES, Cells
+from feedline_loader.sources.listfile.headings import PLURALS, is_label
 from feedline_loader.sources.listfile.layout import Layout
 from feedline_loader.sources.listfile.lines import is_number
 from feedline_loader.sources.listfile.samples import Samples
@@ -35,13 +36,12 @@ _MAX_EXACT_FLOAT = 2**53
 class LabelParser:
     """Collects labels as text, since their type is known only after the last line."""
 
-    def __init__(self, layout: Layout, is_json: bool) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.warnings: list[str] = []
         self._spec, self._layout = layout.spec, layout
         self.cells = Cells()
         self._counts = array("i")
         self._lines = array("I")
-        self._are_names = is_json or self._spec.label_from == "folder"
         self._are_lists = bool(self._spec.label_separator)
 
     def extend(self, samples: Samples) -> None:
@@ -49,7 +49,6 @@ class LabelParser:
             self.cells.chunks.append(unicodedata.normalize("NFC", "\0".join(samples.labels)))
         self._counts.extend(samples.label_counts)
         self._lines.extend(samples.lines)
-        self._are_names &= not samples.has_numbers
         self._are_lists |= samples.has_lists
 
     def parse(self) -> tuple[Labels | None, tuple[str, ...] | None]:
@@ -85,7 +84,7 @@ class LabelParser:
         spec, classes = self._spec, self._spec.classes
         as_names = spec.label_type == "name" or (
             spec.label_type is None
-            and (self._are_names or (classes and set(classes).issuperset(self.cells)))
+            and (spec.label_from == "folder" or (classes and set(classes).issuperset(self.cells)))
         )
         if not as_names and (numbers := self._parse_numbers()) is not None:
             labels = check_numeric(Labels.from_flat(numbers, counts), classes, self._locate_label)
@@ -95,34 +94,42 @@ class LabelParser:
         if not as_names:
             self._check_names(names, codes, counts.max() > 1)
             self._check_several_names(codes, counts)
+            self._check_separators(names, codes)
         values, classes = encode_class_names(names, codes, classes, self._locate_label)
         self.warnings += [] if spec.classes else class_name_warnings(classes)
         return replace(Labels.from_flat(values, counts), are_names=True), classes
 
     def _check_row_numbers(self, values: NDArray[Any]) -> None:
         layout, first = self._layout, values[:_MAX_ROW_NUMBERS_CHECKED]
-        is_guess = layout.header is None and self._spec.label_column is None
-        if not is_guess or values.ndim > 1 or values.dtype.kind != "i" or len(values) < 2:
+        is_guess = self._spec.label_column is None and not any(map(is_label, layout.label_headings))
+        if not is_guess or values.shape != (len(self._counts),) or values.dtype.kind != "i":
             return
-        is_before_path = isinstance(layout.labels, slice) and layout.labels.stop is not None
-        never_repeat = len(first) == _MAX_ROW_NUMBERS_CHECKED == len(np.unique(first))
-        if (
-            is_before_path
-            and len(layout.label_columns) == 1
-            and (never_repeat or (np.diff(first) > 0).all())
-        ):
+        is_before_path = layout.label_columns[0] < layout.rule.column % layout.width
+        never_repeat = is_before_path and len(np.unique(first)) == _MAX_ROW_NUMBERS_CHECKED
+        count_up = len(first) > (1 if is_before_path else 20) and (np.diff(first) > 0).all()
+        if never_repeat or count_up:
+            column = layout.name_of(layout.label_columns[0])
             self.warnings.append(
-                f"{layout.title}: the numbers before the paths are read as labels, but look like "
-                "row numbers. If they are, pass label_from='folder', or label_column=() for no "
-                f"labels. If they are labels, pass label_column={layout.label_columns[0]}"
+                f"{layout.title}: column {column} is read as labels, but looks like row numbers. "
+                "If it is, pass label_from='folder', or label_column=() for no labels. If not, "
+                f"pass label_column={column}"
+            )
+
+    def _check_separators(self, names: list[str], codes: Ids) -> None:
+        is_plural = not set(PLURALS).isdisjoint(map(str.lower, self._layout.label_headings))
+        pattern = re.compile(r"[|;]|^\[.*\]$" + ("|[, ]" if is_plural else ""))
+        if not self._are_lists and (name := next(filter(pattern.search, names), None)):
+            where = self._locate_label(int(np.argmax(codes == names.index(name))))
+            separator = next((char for char in "|;, " if char in name), ",")
+            self.warnings.append(
+                f"{where}: {name!r:.80} is read as one class. If it is one, pass "
+                f"label_type='name'. For several labels, pass label_separator={separator!r}"
             )
 
     def _multi_hot_class_names(self, labels: Labels) -> tuple[str, ...] | None:
-        header = self._layout.header
-        if not (labels.is_multi_hot and header):
-            return None
-        names = [header[i] for i in self._layout.label_columns if i < len(header)]
-        return tuple(names) if len(set(names)) == len(names) == labels.values.shape[1] else None
+        names = tuple(self._layout.label_headings)
+        are_named = labels.is_multi_hot and len(set(names)) == len(names) == labels.values.shape[1]
+        return names if are_named else None
 
     def _locate_row(self, row: int) -> str:
         return f"{self._layout.title}, line {self._lines[row]}"

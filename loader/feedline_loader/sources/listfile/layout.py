@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,9 +16,6 @@ from feedline_loader.sources.listfile.paths import PathRule, split_head
 from feedline_loader.sources.listfile.template import Template
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import ListFile
-
-METADATA_FILES = ("metadata.jsonl", "metadata.csv")
-"""The lists that Hugging Face's `datasets` looks for in a folder of images."""
 
 _PATH_LIKE = re.compile(r"[^ ]*[/\\][^ ]+|.*\.[A-Za-z]\w{1,4}")
 
@@ -46,6 +42,10 @@ class Layout:
     """The column of the masks' paths."""
 
     @cached_property
+    def path_columns(self) -> set[int]:
+        return self.rule.columns(self.width)
+
+    @cached_property
     def label_columns(self) -> Sequence[int]:
         """The label columns of a usual line."""
         return range(self.width)[self.labels] if isinstance(self.labels, slice) else self.labels
@@ -62,6 +62,10 @@ class Layout:
         if not self.rule.template:
             used.add(self.rule.column % self.width)
         return {i: name for i, name in names.items() if i not in used}
+
+    @property
+    def label_headings(self) -> list[str]:
+        return [name for i in self.label_columns for name in (self.header or [])[i : i + 1]]
 
     def name_of(self, column: int) -> str:
         """A column's heading or position, for messages."""
@@ -126,13 +130,11 @@ def find_layout(
     elif mask is not None:
         labels = tuple(i for i, n in enumerate(names) if i != mask and n in ("label", "class"))[:1]
     elif header and (rule.cell(header) or rule.delimiter != " " or "label" in names):
-        paths = set(rule.template.columns) if rule.template else {rule.column % len(header)}
-        is_metadata = "file_name" in header and Path(spec.path).name in METADATA_FILES
-        labels = headings.label_columns(header, samples, paths, is_metadata, where)
-        is_plural = names[-1] in ("labels", "classes", "targets", "tags")
+        labels = headings.label_columns(header, samples, rule.columns(len(header)), spec, where)
+        is_plural = names[-1] in headings.PLURALS
         if labels == (len(header) - 1,) == (path + 1,) and (is_plural or rule.delimiter == " "):
             labels = slice(path + 1, None)
-    elif rule.template and len(set(rule.template.columns)) > 1:
+    elif len(rule.columns(width)) > 1:
         raise SourceError(f"{where}: pass label_column= with a position from 0, or () for none")
     else:
         labels = _labels_by_position(samples, rule, width, where)
@@ -206,7 +208,7 @@ def _first_sample_row(rows: list[Row], rule: PathRule, spec: ListFile, title: st
 
 
 def _is_header(cells: list[str], rule: PathRule) -> bool:
-    return bool(headings.PATH.fullmatch(headings.normalize(rule.cell(cells))))
+    return headings.is_path(rule.cell(cells))
 
 
 def _labels_by_position(samples: list[list[str]], rule: PathRule, width: int, where: str) -> slice:

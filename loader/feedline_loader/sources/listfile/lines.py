@@ -17,8 +17,11 @@ SplitLine = tuple[int, str, list[str]]
 
 _MAX_LINE_LENGTH = 1 << 24
 _BLOCK_BYTES = 1 << 20
-# TSV is often written without quoting, so a cell may merely start with a quotation.
-_STARTS_WITH_QUOTATION = re.compile(r'(^|\t)"([^"\t]|"")*" *[^"\t ]')
+# With these delimiters, text is often written unquoted, so a cell may just start with a quotation.
+_STARTS_WITH_QUOTATION = {
+    delimiter: re.compile(rf'(^|[{delimiter}]) *"([^"{delimiter}]|"")*" *[^"{delimiter} ]')
+    for delimiter in "\t|"
+}
 
 
 def read_lines(file: BinaryIO, encoding: str, title: str) -> Iterator[Line]:
@@ -72,8 +75,9 @@ def split_lines(lines: Iterable[Line], delimiter: str, title: str) -> Iterator[S
         iter(next_line, None), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     separator = None if delimiter == " " else delimiter
+    quotation = _STARTS_WITH_QUOTATION.get(delimiter)
     for number, text in remaining:
-        if '"' not in text or (delimiter == "\t" and _STARTS_WITH_QUOTATION.search(text)):
+        if '"' not in text or (quotation and quotation.search(text)):
             yield number, text, text.split(separator)
             continue
         pending.append(text if separator else text.replace("\t", " "))

@@ -56,6 +56,10 @@ class PathRule:
             end = next(existing, ends[0])
         return [*cells[:start], join_path(end).strip(), *cells[end:]]
 
+    def columns(self, width: int) -> set[int]:
+        """The columns that make up the path."""
+        return set(self.template.columns) if self.template else {self.column % width}
+
     def path(self, cells: list[str]) -> str:
         return self.template.fill(cells) if self.template else self.cell(cells)
 
@@ -69,7 +73,7 @@ class PathRule:
             return False
         if cells[:1] == ["#"] and len(cells) > 1 and self.delimiter != " ":
             return False  # The heading of a column of row numbers.
-        return text[1:2].isspace() or not is_image_name(self.path(cells))
+        return text[1:2].isspace() or not is_image_name(self.cell(cells))
 
     def names_a_file(self, cells: list[str]) -> bool:
         path = self.path(cells)
@@ -87,6 +91,8 @@ def split_head(head: Sequence[Line], delimiter: str) -> list[SplitLine]:
                 lines.append(line)
             break
         except SourceError:
+            if any(is_image_name(cell) or "\n" in cell for line in lines for cell in line[2]):
+                break  # The samples have begun, and `head` may end inside a quoted cell.
             head = [line for line in head if line[0] > last_good][1:]
     return [line for line in lines if any(cell.strip() for cell in line[2])]
 

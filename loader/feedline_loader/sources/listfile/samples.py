@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from feedline_loader.sources.files.names import IMAGE_SUFFIXES
+from feedline_loader.sources.files.names import IMAGE_SUFFIXES, is_image_name
 from feedline_loader.sources.listfile.layout import Layout
 from feedline_loader.sources.listfile.lines import Line, split_lines
 from feedline_protocol.errors import SourceError
@@ -29,8 +29,7 @@ class Samples:
     cells: dict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The masks' paths and the other columns, by position."""
     has_lists: bool = False
-    has_numbers: bool = False
-    """Whether any label was a list, and whether any was a number, in JSON."""
+    """Whether any label was a list in JSON."""
 
     def add(self, line: int, path: str, labels: list[str], layout: Layout) -> None:
         spec = layout.spec
@@ -39,7 +38,7 @@ class Samples:
         elif spec.label_from == "first_word":
             labels = [(label.split() or [""])[0] for label in labels[:1]]
         elif separator := spec.label_separator:
-            parts = (part.strip() for cell in labels for part in cell.split(separator))
+            parts = (part for cell in labels for part in _split_labels(cell, separator))
             labels = [part for part in parts if part] or [""] * (spec.missing_label is not None)
         if spec.missing_label is None and "" in labels:
             if any(labels):
@@ -54,10 +53,16 @@ class Samples:
         self.label_counts.append(len(labels))
 
 
+def _split_labels(cell: str, separator: str) -> list[str]:
+    if cell.startswith("[") and cell.endswith("]"):  # As pandas writes a list.
+        return [part.strip().strip("'\"") for part in cell[1:-1].split(separator)]
+    return [part.strip() for part in cell.split(separator)]
+
+
 def read_samples(lines: Iterator[Line], layout: Layout) -> Iterator[Samples]:
     spec, rule, title, samples = layout.spec, layout.rule, layout.title, Samples()
     kept = [i for i in (layout.mask, *layout.other_columns) if i is not None]
-    is_plain = not (spec.label_separator or spec.label_from or rule.template)
+    is_plain = not (spec.label_separator or spec.label_from)
     while run := list(itertools.islice(lines, _RUN_LINES)):
         if not (is_plain and _add_regular_run(run, layout, kept, samples)):
             # A quoted cell may continue past the end of the run.
@@ -81,30 +86,33 @@ def read_samples(lines: Iterator[Line], layout: Layout) -> Iterator[Samples]:
 def _add_regular_run(run: list[Line], layout: Layout, kept: list[int], samples: Samples) -> bool:
     """Fast path: add a run column by column. Returns False if a line needs individual parsing."""
     numbers, texts = zip(*run, strict=True)
-    columns = layout.label_columns
-    width = max(layout.width, max((layout.rule.column, *columns, *kept)) + 1)
+    rule, columns = layout.rule, layout.label_columns
+    width = max(layout.width, max((*layout.path_columns, *columns, *kept)) + 1)
     if len(columns) > 1 and layout.spec.label_type == "name":
         return False  # The columns may be the words of one name.
-    cells = _regular_cells(texts, layout.rule.delimiter, width)
-    if cells is None:
+    if (cells := _regular_cells(texts, rule.delimiter, width)) is None:
         return False
-    paths = list(map(str.strip, cells[layout.rule.column % width :: width]))
+    cells = list(map(str.strip, cells))
+    table = [cells[i::width] for i in range(width)]
+    paths = list(map(rule.template.text.format, *table)) if rule.template else table[rule.column]
     labels = [""] * (len(run) * len(columns))
     for i, column in enumerate(columns):
-        labels[i :: len(columns)] = map(str.strip, cells[column::width])
-    if not all(paths) or not (all(labels) or layout.spec.missing_label is not None):
+        labels[i :: len(columns)] = table[column]
+    if not (all(paths) and all(all(table[i]) for i in layout.path_columns)):
+        return False
+    if layout.spec.missing_label is None and not all(labels):
         return False
     if layout.has_suffixes:
         if not all(map(str.endswith, map(str.lower, paths), itertools.repeat(IMAGE_SUFFIXES))):
             return False
-    elif layout.header and layout.rule.path(layout.header) in paths:
+    elif rule.path(layout.header or []) in paths:
         return False
     samples.paths += paths
     samples.lines += numbers
     samples.labels += labels
     samples.label_counts += [len(columns)] * len(run)
     for i in kept:
-        samples.cells[i] += map(str.strip, cells[i::width])
+        samples.cells[i] += table[i]
     return True
 
 
@@ -113,9 +121,11 @@ def _regular_cells(texts: tuple[str, ...], delimiter: str, width: int) -> list[s
     joined = "\n".join(texts)
     if "#" in joined and any(text.lstrip().startswith("#") for text in texts):
         return None
+    if '"' not in joined and delimiter != " ":
+        counts = set(map(str.count, texts, itertools.repeat(delimiter)))
+        return delimiter.join(texts).split(delimiter) if counts == {width - 1} else None
     if '"' not in joined:
-        separator = None if delimiter == " " else delimiter
-        rows = list(map(str.split, texts, itertools.repeat(separator)))
+        rows = list(map(str.split, texts))
     elif delimiter == " " and "\t" in joined:
         return None
     else:
@@ -143,6 +153,10 @@ def _labels_of(cells: list[str], pieces: list[str], layout: Layout) -> list[str]
 def _line_error(cells: list[str], path: str, layout: Layout) -> str | None:
     if not path or "\n" in path or layout.is_stray_text(path):
         return f"there is no image path in {cells[:8]}. Correct or remove the line"
+    for line in "\0".join(cells).split("\n")[1:]:
+        row = line.replace("\0", layout.rule.delimiter).split(layout.rule.delimiter)
+        if len(row) == layout.width > 1 and is_image_name(layout.rule.cell(row)):
+            return "a quote is not closed, so its cell holds the next samples. Close or remove it"
     # Extra cells suggest an unquoted delimiter, which would shift values into the wrong columns.
     if isinstance(layout.labels, slice):
         is_too_wide = layout.labels.stop == layout.rule.column >= 0 and len(cells) > layout.width

@@ -19,7 +19,7 @@ from feedline_loader.sources.files.source import PROBED_PATHS, FileSource
 from feedline_loader.sources.listfile import headings, json_lines
 from feedline_loader.sources.listfile.cells import Cells
 from feedline_loader.sources.listfile.labels import LabelParser
-from feedline_loader.sources.listfile.layout import METADATA_FILES, Layout, find_layout, split_rows
+from feedline_loader.sources.listfile.layout import Layout, find_layout, split_rows
 from feedline_loader.sources.listfile.lines import Line, read_lines
 from feedline_loader.sources.listfile.paths import (
     PathRule,
@@ -60,14 +60,14 @@ def open_list(spec: ListFile, context: SourceContext) -> FileSource:
 def find_metadata(spec: Auto, context: SourceContext) -> ListFile | None:
     """The list of a folder in Hugging Face's layout, which names its images under `file_name`."""
     folder = context.locate(spec.path)
-    for name in METADATA_FILES:
+    for name in headings.METADATA_FILES:
         if not is_file(context.roots, folder / name):
             continue
         line = context.roots.read_head(folder / name, 1 << 16).partition(b"\n")[0]
         keys = re.findall(rb'"(\w+)"\s*:' if name.endswith("jsonl") else rb"\w+", line)
         if b"file_name" in keys:
             # Class folders still give the labels if the list has none.
-            has_labels = any(headings.LABEL.fullmatch(key.decode().lower()) for key in keys)
+            has_labels = any(headings.is_label(key.decode()) for key in keys)
             folders = [f for f in context.roots.listdir(folder).folders if not is_junk(f)]
             return ListFile(
                 os.path.join(spec.path, name),
@@ -93,7 +93,7 @@ def _read_list(
             read_lines(file, spec.encoding, title), layout.first_line - 1, None
         )
         names, masks = NameBuffer(encoding="utf-8"), NameBuffer(encoding="utf-8")
-        label_parser = LabelParser(layout, is_json)
+        label_parser = LabelParser(layout)
         cells: dict[str, Cells] = defaultdict(Cells)
         values: dict[str, list[Any]] = {}
         for samples in (
@@ -115,8 +115,6 @@ def _read_list(
     if not names.count:
         raise SourceError(f"{title} names no images. A list has a path on each line")
     labels, classes = label_parser.parse()
-    for column in values.values():
-        column += [None] * (names.count - len(column))
     columns = dict(store_columns(values))
     # A column that has neither a heading nor a value is a stray delimiter.
     columns |= {
@@ -124,22 +122,23 @@ def _read_list(
         for name, texts in cells.items()
         if any(texts) or not name.isdecimal()
     }
-    aliases = _aliases(layout, has_labels=labels is not None)
     if labels and not labels.are_names and labels.values.shape == (names.count,):
         # As a label, the code 007 is 7. Under its own heading it keeps its type.
-        for name, index in aliases.items():
-            if index is not None and not headings.LABEL.fullmatch(headings.normalize(name)):
-                columns.setdefault(name, label_parser.cells.typed(layout.rule.delimiter))
+        for name in itertools.filterfalse(headings.is_label, layout.label_headings):
+            if (typed := label_parser.cells.typed(layout.rule.delimiter)).dtype != "int64":
+                columns.setdefault(name, typed)
+    warnings = label_parser.warnings
+    del label_parser, cells, values  # Memory use peaks while the index is built.
     return build_index(
         names,
         masks if masks.count else None,
         labels,
         classes,
-        label_parser.warnings,
+        warnings,
         versions,
         columns=columns,
         layout=_describe(layout, is_json, has_labels=labels is not None),
-        aliases=aliases,
+        aliases=_aliases(layout, has_labels=labels is not None),
     )
 
 

@@ -47,7 +47,7 @@ def suggest_template(
     rows: list[list[str]], starts: Sequence[Path], roots: Roots, exists: Callable[[str], bool]
 ) -> str | None:
     """A template, relative to `starts[0]`, that finds a different file for most of the rows."""
-    header = rows[0] if any(headings.PATH.fullmatch(headings.normalize(c)) for c in rows[0]) else []
+    header = rows[0] if any(map(headings.is_path, rows[0])) else []
     row = rows[min(len(rows) - 1, 2)]  # The first two rows may be a count and a header.
     cells = [cell.replace("\\", "/") for cell in row]
     for file in _find_images(cells, starts, roots):

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -55,6 +56,9 @@ def test_a_column_gets_the_first_type_that_fits_every_cell(listed, first, second
         ("file;label;v\nx/a.jpg;0;0,5\nb.PNG;1;2", "v", [0.5, 2.0]),
         ("file;label;v\nx/a.jpg;0;1.200\nb.PNG;1;2", "v", ["1.200", "2"]),
         ('file\ttext\nx/a.jpg\t"Hi" she said\nb.PNG\tb', "text", ['"Hi" she said', "b"]),
+        ('file| text\nx/a.jpg| "Hi" she said\nb.PNG| b', "text", ['"Hi" she said', "b"]),
+        ("file,age\nx/a.jpg,20240001\nb.PNG,3", "age", [20240001, 3]),
+        ("file,score\nx/a.jpg,0.1\nb.PNG,3", "score", [0.1, 3.0]),
         ("file,label,w\n,,kg\nx/a.jpg,0,5\nb.PNG,1,6", "w", [5, 6]),
         ("12 0 x/a.jpg\n5 1 b.PNG", "0", [12, 5]),
         ("file,zip\nx/a.jpg,007\nb.PNG,12", "zip", ["007", "12"]),
@@ -91,6 +95,10 @@ CELEBA = "2\nBald Smiling Young\nx/a.jpg -1  1 -1\nb.PNG  1 -1 -1\n"
         ("file,x,y,w,h,class\nx/a.jpg,1,2,3,4,7\nb.PNG,1,2,3,4,8", {}, [7, 8], None),
         ("x,y\nx/a.jpg,7\nb.PNG,8", {}, [7, 8], None),
         ("file,caption\nx/a.jpg,A cat\nb.PNG,", {}, None, None),
+        ("file,description\nx/a.jpg,cat\nb.PNG,cat", {}, [0, 0], ("cat",)),
+        ("file,text\nx/a.jpg,B\nb.PNG,A", {"label_type": "name"}, [1, 0], ("A", "B")),
+        ("file,age,split,Remarks\nx/a.jpg,7,train,ok\nb.PNG,8,test,", {}, [7, 8], None),
+        ("#Id CLASS-ID\n#ID: 1:37\nx/a.jpg 7\nb.PNG 8", {"path_template": "{0}"}, [7, 8], None),
         ("f,a,b\nx/a.jpg,1.0,\nb.PNG,,-1.0", {"missing_label": 0}, [[1, 0], [0, -1]], ("a", "b")),
         ("x/a.jpg,1,\nb.PNG,,1", {"missing_label": 0.5}, [[1.0, 0.5], [0.5, 1.0]], None),
         ("x/a.jpg 4\nb.PNG", {"missing_label": -1}, [4, -1], None),
@@ -104,7 +112,7 @@ CELEBA = "2\nBald Smiling Young\nx/a.jpg -1  1 -1\nb.PNG  1 -1 -1\n"
             [3, 0],
             None,
         ),
-        ('{"f": "x/a.jpg", "y": "007"}\n{"f": "b.PNG", "y": "1"}', {}, [0, 1], ("007", "1")),
+        ('{"f": "x/a.jpg", "y": "12"}\n{"f": "b.PNG", "y": "3"}', {}, [12, 3], None),
         (
             '{"f": "x/a.jpg", "y": ["b", "a"]}\n{"f": "b.PNG", "y": []}',
             {},
@@ -128,6 +136,8 @@ def test_the_labels_of_a_table(listed, text, options, labels, classes):
         ("file,a,b\nx/a.jpg,1,\nb.PNG,0,1", "missing_label="),
         ("x/a.jpg,n01 85 1 499 272", "label_from='first_word'"),
         ('{"f": "x/a.jpg"}\n{"f": "b.PNG"', 'line 2: \'{"f": "b.PNG"\' is not one whole JSON'),
+        ('file\ttext\nx/a.jpg\t"Open\nb.PNG\tA 12"', "line 2: a quote is not closed"),
+        ('{"source": "x/a.jpg", "target": "c.jpg"}', "the label 'c.jpg' is a path"),
         ('[{"f": "x/a.jpg"}]', "lines=True"),
         ('{"f": "x/a.jpg"}\n{"f": null}', "line 2: there is no image path"),
         ('{"f": "x/a.jpg"}\n{"f": "\\u0000"}', "line 2: there is no image path"),
@@ -144,6 +154,9 @@ def test_row_numbers_as_labels_get_a_warning(listed, data):
     (warning,) = listed("1 x/a.jpg\n2 y/c.jpg").warnings
     assert "label_from='folder'" in warning
     assert not listed("1 x/a.jpg\n2 y/c.jpg", label_column=0).warnings
+    numbered = "".join(f"x/a.jpg {number}\n" for number in range(30))
+    assert "column 1 is read as labels" in listed(numbered).warnings[0]
+    assert not listed("file label\n" + numbered).warnings
     assert column(listed("1 x/a.jpg\n2 y/c.jpg", label_from="folder"), "class_name") == ["x", "y"]
 
 
@@ -246,3 +259,45 @@ def test_a_folder_is_read_through_its_metadata_only_if_that_has_file_name(data):
 def test_items_refuses_columns_that_do_not_fit(columns):
     with pytest.raises(RecipeError, match="columns"):
         Items(PATHS, columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("heading", "first", "second", "separator", "names"),
+    [
+        ("finding", "cat|dog", "dog", "|", ["cat, dog", "dog"]),
+        ("tags", "haze primary", "clear", " ", ["haze, primary", "clear"]),
+        ("kinds", "\"['cat', 'dog']\"", "[]", ",", ["cat, dog", ""]),
+    ],
+)
+def test_a_class_that_looks_like_several_gets_a_warning(
+    listed, heading, first, second, separator, names
+):
+    text = f"file,{heading}\nx/a.jpg,{first}\nb.PNG,{second}"
+    (warning,) = listed(text).warnings
+    assert re.search(f"line 2: .*{re.escape(f'label_separator={separator!r}')}", warning)
+    assert not listed(text, label_type="name").warnings
+    assert column(listed(text, label_separator=separator), "class_name") == names
+
+
+def test_a_default_does_not_hide_a_heading_in_another_case(listed):
+    source = listed("file,label,Weight\nx/a.jpg,0,0.5")
+    assert not source.require("height", optional=True)
+    with pytest.raises(SourceError, match=r"no column 'weight'\. It has: .*Weight"):
+        source.require("weight", optional=True)
+
+
+def test_cells_of_many_lines_do_not_confuse_the_layout(listed):
+    report = "\n".join(f"Finding {number}" for number in range(35))
+    source = listed("label,report,file\n" + f'1,"{report}",x/a.jpg\n' * 4)
+    assert (column(source, "report"), column(source, "label")) == ([report] * 4, [1] * 4)
+
+
+def test_json_lines_may_have_long_values(listed):
+    source = listed(json.dumps({"file": "b.PNG", "label": 1, "vector": [0.125] * 30_000}))
+    assert column(source, "vector") == [[0.125] * 30_000]
+
+
+def test_a_json_key_may_be_missing_from_most_lines(listed):
+    plain, rare = '{"file": "b.PNG"}\n', '{"file": "b.PNG", "rare": "yes"}\n'
+    values = column(listed(plain * 17_000 + rare + plain * 17_000), "rare")
+    assert values == [None] * 17_000 + ["yes"] + [None] * 17_000
