@@ -26,6 +26,12 @@ class ArrayInMemory(Attachment, frozen=True):
     def file_name(self) -> str:
         return f"{self.digest}.npy"
 
+    def not_storable_error(self) -> RecipeError:
+        return RecipeError(
+            "The recipe holds an array in memory, which a recipe file cannot hold. Save the arrays "
+            "with np.savez, and pass Arrays(path) instead."
+        )
+
     def write_to(self, file: IO[bytes]) -> None:
         if _serialize(self.data, file.write) != self.digest:
             raise RecipeError(

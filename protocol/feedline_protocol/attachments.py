@@ -9,6 +9,7 @@ from typing import IO, Annotated, Any, TypeVar
 
 import msgspec
 
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.spec import Spec
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
@@ -24,6 +25,10 @@ class Attachment(Spec, frozen=True, dict=True):
     @property
     def file_name(self) -> str:
         """The data's name in a private server's folder. It must depend on the data's digest."""
+        raise NotImplementedError
+
+    def not_storable_error(self) -> RecipeError:
+        """The error for writing the recipe as JSON or TOML, which would lose the data."""
         raise NotImplementedError
 
     def write_to(self, file: IO[bytes]) -> None:

@@ -4,13 +4,13 @@ import hashlib
 import io
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from feedline_protocol.attachments import Attachment, Digest, attach, attachments
+from feedline_protocol.attachments import Attachment, Digest, attach
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.pickling import dump, is_importable
 from feedline_protocol.spec import Name
@@ -32,6 +32,12 @@ class Pickled(Attachment, frozen=True):
     @property
     def file_name(self) -> str:
         return f"{self.digest}.pickle"
+
+    def not_storable_error(self) -> RecipeError:
+        return RecipeError(
+            f"The recipe holds the Python object {self.name}, which a file cannot hold. "
+            'Put the object in a module, and pass "module:name" instead.'
+        )
 
 
 Code = str | Pickled
@@ -108,11 +114,6 @@ def as_function(value: Any) -> Code:
 def name_of(code: Code) -> str:
     """A name for messages and digests, which is the same in every process."""
     return code if isinstance(code, str) else code.name
-
-
-def pickled_objects(part: object) -> Iterator[Pickled]:
-    """The pickled objects in a recipe, or in a part of one."""
-    return (each for each in attachments(part) if isinstance(each, Pickled))
 
 
 def _name_of_object(value: object) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from feedline_protocol.code import pickled_objects
+from feedline_protocol.attachments import attachments
 from feedline_protocol.errors import MissingExtraError, RecipeError
 from feedline_protocol.nested import WHOLE_SAMPLE
 from feedline_protocol.ops import Call, Cast, Decode, Normalize, Op, Pad, RawPixels
@@ -184,11 +184,8 @@ class Recipe(Spec, frozen=True):
             raise MissingExtraError.for_feature("Writing TOML", "toml") from error
 
     def _to_stored_dict(self) -> dict[str, Any]:
-        if pickled := next(pickled_objects(self), None):
-            raise RecipeError(
-                f"The recipe holds the Python object {pickled.name}, which a file cannot hold. "
-                'Put the object in a module, and pass "module:name" instead.'
-            )
+        if attachment := next(attachments(self), None):
+            raise attachment.not_storable_error()
         return self.to_dict()
 
     @classmethod

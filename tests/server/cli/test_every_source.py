@@ -44,6 +44,7 @@ def data(tmp_path_factory):
 TABLE = {"caption": CAPTIONS, "patient": PATIENTS}
 SOURCES = {
     "photos.zip": ("folder", {}),
+    "arrays.npz": ("arrays", TABLE),
     "table.csv": ("list", TABLE),
     "table.parquet": ("parquet", TABLE),
     "shard.tar": ("webdataset", {"txt": CAPTIONS, "json.patient": PATIENTS}),

@@ -46,6 +46,8 @@ class _Header(msgspec.Struct, frozen=True):
     dtype: str
     offset: int | None
     """Where the rows start. None if they cannot be read singly, as in a compressed array."""
+    crc: int = 0
+    """The checksum that an .npz file stores for the array."""
 
 
 class ArrayFile:
@@ -57,7 +59,7 @@ class ArrayFile:
                 "Arrays(image='x.npy', label='y.npy')"
             )
         self.shards = ShardList(str(path), NUMPY, context)
-        index = ShardIndex(self.shards, "headers 1", _scan)
+        index = ShardIndex(self.shards, "headers 2", _scan)
         self.reader = ShardFiles(index)
         headers = msgspec.msgpack.decode(index.arrays["headers"].data, type=list[_Header])
         self.arrays = {header.name: StoredArray(self, header) for header in headers}
@@ -72,6 +74,7 @@ class StoredArray:
 
     def __init__(self, file: ArrayFile, header: _Header) -> None:
         self.name, self.shape, self.dtype = header.name, header.shape, np.dtype(header.dtype)
+        self.crc = header.crc
         self.title = (f"{self.name!r} in " if self.name else "") + file.shards.title
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._shards, self._reader, self._offset = file.shards, file.reader, header.offset
@@ -163,7 +166,7 @@ def _npz_headers(content: ShardContent) -> Iterator[_Header]:
                 )
                 start = info.header_offset + LOCAL_HEADER.size + sum(lengths)
                 size = min(size, content.size - start)
-            yield _parse_header(name, head, start, size)
+            yield msgspec.structs.replace(_parse_header(name, head, start, size), crc=info.CRC)
 
 
 def _parse_header(name: str, head: bytes, start: int | None, size: int) -> _Header:

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from feedline_loader.sources.arrays import names as array_names
 from feedline_loader.sources.arrays.files import NUMPY, ArrayFile, StoredArray
-from feedline_loader.sources.base import Column, Rows, Source, SourceContext, short_digest
+from feedline_loader.sources.base import (
+    Column,
+    Rows,
+    Source,
+    SourceContext,
+    TableColumn,
+    short_digest,
+)
 from feedline_loader.sources.files.labels import (
     Labels,
     check_numeric,
@@ -23,6 +30,7 @@ from feedline_protocol.errors import AccessError, LimitError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.sources import Arrays
 
+_MAIN_COLUMNS = ("image", "label", "mask")
 _CHANNEL_COUNTS = (1, 3, 4)
 # The content digest hashes some rows. Checkpoints store it, so these numbers must never change.
 _MAX_HASHED_ROWS = 64
@@ -53,10 +61,16 @@ class ArraySource(Source):
         label_parts = self._labels.digest_parts() if self._labels else []
         self.listing_digest = short_digest(b"arrays %d" % self.count, *label_parts)
         self.content_digest = self._hash_rows()
+        self.table_columns = {
+            name: TableColumn(_type_name(array), str(array.crc))
+            for name, array in self._arrays.items()
+            if name not in _MAIN_COLUMNS
+        }
+        self.derived_columns = ["class_name"] if self._labels and self.classes else []
         self.layout = self._describe()
 
     def columns(self) -> list[str]:
-        return [*self._arrays, *["class_name"] * bool(self._labels and self.classes)]
+        return [*self._arrays, *self.derived_columns]
 
     def require(self, column: str, *, optional: bool = False) -> bool:
         if column in self.columns() or optional:
@@ -149,7 +163,7 @@ class ArraySource(Source):
             )
         if not (path := folder / array.file_name).exists():
             raise SourceError(
-                "The recipe was read from text, which does not hold the values of arrays in "
+                "The recipe was rebuilt from a dict, which does not hold the values of arrays in "
                 "memory. Pickle the recipe instead, or save the arrays and pass Arrays(path)"
             )
         return self._open(path, replace(self._context, roots=Roots([folder]), cache_dir=folder))
@@ -188,15 +202,21 @@ class ArraySource(Source):
 
     def _describe(self) -> str:
         sentences = [
-            f"The {column}s are the array {array.title}, {array.dtype.name} {array.shape}."
+            f"The {column}s are the array {array.title}, {_type_name(array)} {array.shape}."
             for column, array in self._arrays.items()
-            if column in ("image", "label", "mask")
+            if column in _MAIN_COLUMNS
         ]
+        if self.table_columns:
+            sentences.append(f"Other columns: {', '.join(self.table_columns)}.")
         if self._is_planar:
             sentences.append("The images have their channels first.")
         if not self._arrays["image"].is_read_in_place:
-            sentences.append("They are compressed or in Fortran order, so they are held in memory.")
+            sentences.append("The images are held in memory: they cannot be read in place.")
         return " ".join(sentences)
+
+
+def _type_name(array: StoredArray) -> str:
+    return {"U": "str", "S": "object"}.get(array.dtype.kind, array.dtype.name)
 
 
 def _is_planar(images: StoredArray, channels_first: bool | None) -> bool:
@@ -243,5 +263,9 @@ def _parse_labels(
         ]
         numbers, classes = encode_class_names(names, codes, classes, locate)
         return Labels(numbers.reshape(values.shape), are_names=True), classes
-    values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
+    is_float = values.dtype.kind == "f"
+    # Whole floats may be the targets of a regression, unless classes= says that they are classes.
+    if is_float and classes and width == 1:
+        is_float = not np.isin(values, np.arange(len(classes))).all()
+    values = values.astype(np.float32 if is_float else np.int64, copy=False)
     return check_numeric(Labels(values), classes, locate), classes

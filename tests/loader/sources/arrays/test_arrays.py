@@ -11,7 +11,7 @@ from PIL import Image
 
 from feedline import Field, Loader, Recipe, ops, presets, sources
 from feedline_loader.limits import DataLimits
-from feedline_protocol.errors import AccessError, LimitError, RecipeError, SourceError
+from feedline_protocol.errors import AccessError, LimitError, RecipeError, SourceError, StateError
 from support.batches import fingerprints
 from support.file_sources import column, open_local
 
@@ -98,6 +98,30 @@ def test_names_flags_masks_and_other_columns(data):
     source = open_local(sources.Arrays("a.npz", label="flags", classes=["cat", "dog", "ant"]), data)
     assert source.is_multi_hot
     assert column(source, "class_name") == column(source, "y") == names.tolist()
+
+
+def test_whole_floats_are_classes_only_with_class_names(data):
+    np.savez(data / "a.npz", x=X, y=Y.astype(float))
+    for classes, dtype in ((None, np.float32), (["a", "b", "c"], np.int64)):
+        source = open_local(sources.Arrays("a.npz", classes=classes), data)
+        labels = source.read(np.arange(12), ["label"]).columns["label"]
+        assert (labels.dtype, labels.tolist()) == (dtype, Y.tolist())
+
+
+def test_a_changed_column_stops_only_the_checkpoints_that_read_it(server, tmp_path):
+    def loader(name, column):
+        return Loader(Recipe(tmp_path / name, [Field(column)], batch_size=4), server)
+
+    np.savez(tmp_path / "a.npz", x=X, y=Y, age=Y + 1, weight=Y / 2)
+    np.savez_compressed(tmp_path / "b.npz", x=X, y=Y, age=Y + 2, weight=Y / 2)
+    with loader("a.npz", "weight") as old, loader("b.npz", "weight") as new:
+        next(batches := iter(old))
+        new.load_state_dict(old.state_dict())
+        assert fingerprints(new, "weight") == fingerprints(batches, "weight")
+    with loader("a.npz", "age") as old, loader("b.npz", "age") as new:
+        next(batches := iter(old))
+        with pytest.raises(StateError):
+            new.load_state_dict(old.state_dict())
 
 
 class Trap:
@@ -215,7 +239,9 @@ def test_a_recipe_with_arrays_in_memory_is_a_value():
         assert np.array_equal(other.source.image.data, X)
     assert sources.Arrays(image=np.asfortranarray(X), label=list(Y)) == recipe.source
     assert sources.Arrays(image=X, label=Y[::-1]) != recipe.source
-    assert len(recipe.to_json()) < 2000
+    assert len(str(recipe.to_dict())) < 2000
+    with pytest.raises(RecipeError, match=r"array in memory.*np\.savez"):
+        recipe.to_json()
     with pytest.raises(RecipeError, match="by keyword"):
         sources.Arrays(X, Y)
     for ragged in ([X[0], X[0, 1:]], np.array(["cat", None, 1], object), {"x": X}):
@@ -236,7 +262,7 @@ def test_arrays_in_memory_need_a_private_server(server, tmp_path):
         assert loader.classes == ["cat", "dog", "eel"]
         other = recipe.replace(source=sources.Arrays(image=(changed := X.copy()), label=Y))
         with pytest.raises(SourceError, match="Pickle the recipe instead"):
-            len(Loader(Recipe.from_json(other.to_json())))
+            len(Loader(Recipe.from_dict(other.to_dict())))
         for _ in range(2):  # The second loader finds the server's copy written again.
             with Loader(other) as second:
                 assert np.array_equal(second.peek()["image"], X)

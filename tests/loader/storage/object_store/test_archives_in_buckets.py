@@ -3,6 +3,7 @@ import os
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
 
 from feedline import sources
@@ -40,3 +41,14 @@ def test_a_tar(bucket, tmp_path, name):
     bucket.put(name, stored.getvalue())
     source = opened_in(sources.Auto(name), [bucket.url], tmp_path)
     assert column(source, "image") == list(FILES.values())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_arrays(bucket, tmp_path, save):
+    images = np.random.default_rng(0).integers(0, 256, (5, 8, 8), np.uint8)
+    save(stored := io.BytesIO(), x=images, y=np.arange(5))
+    bucket.put("a.npz", stored.getvalue())
+    source = opened_in(sources.Auto("a.npz"), [bucket.url], tmp_path)
+    rows = source.read(np.array([3, 1]), ["image", "label"])
+    assert np.array_equal(rows.columns["image"], images[[3, 1]])
+    assert rows.columns["label"].tolist() == [3, 1]
