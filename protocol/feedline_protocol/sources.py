@@ -105,7 +105,7 @@ class BaseSource(Spec, frozen=True, kw_only=True, tag_field="type"):
 
 
 class Auto(BaseSource, frozen=True, tag="auto"):
-    """A path whose kind the server detects: a folder of images, a list file or TFRecord shards."""
+    """A path whose format the server detects, from its name and its first bytes."""
 
     path: Name
 
@@ -120,6 +120,7 @@ def paths_to_sources(value: Any) -> Any:
 class Folder(BaseSource, frozen=True, tag="folder"):
     """Images in one folder per class, in torchvision's order. Columns: `image`, `label`, `path`.
 
+    `path` may also be a zip or tar archive, or a folder inside one, such as "photos.zip/train".
     `masks` is a folder with the same layout, and adds the column `mask`. A mask's file name is its
     image's stem followed by `mask_suffix`, such as "_mask".
     """

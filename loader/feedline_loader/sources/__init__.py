@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from feedline_loader.sources.archive.paths import split_archive_path
 from feedline_loader.sources.archive.source import open_folder_or_archive
 from feedline_loader.sources.arrays.source import ArraySource
 from feedline_loader.sources.auto import detect_source
@@ -50,10 +51,12 @@ def open_source(spec: specs.Source, context: SourceContext) -> Source:
             return _open_classes(spec, spec.keep_classes, context)
         return _OPENERS[type(spec)](spec, context)
     except SourceError:
+        _raise_if_in_archive(spec, context)
         if isinstance(spec, specs.ListFile):
             raise_if_other_kind(context.locate(spec.path), context.roots, "a list file")
         raise
     except OSError as error:
+        _raise_if_in_archive(spec, context)
         if isinstance(spec, specs.Folder) and isinstance(error, NotADirectoryError):
             raise_if_other_kind(context.locate(spec.path), context.roots, "a folder")
         subject = repr(os.fsdecode(error.filename)) if error.filename else "The data set"
@@ -63,6 +66,23 @@ def open_source(spec: specs.Source, context: SourceContext) -> Source:
                 f"{str(context.base)!r}"
             ) from error
         raise SourceError(f"{subject} cannot be read: {error.strerror}") from error
+
+
+def _raise_if_in_archive(spec: specs.Source, context: SourceContext) -> None:
+    """Call this once opening has failed. Only `Folder` reads what is inside an archive."""
+    if isinstance(spec, specs.Auto | specs.Folder):
+        return
+    for option in ("path", "root"):
+        if isinstance(path := getattr(spec, option, None), str):
+            try:
+                found = split_archive_path(context.locate(path), context.roots)
+            except OSError:  # The caller's own error says more.
+                return
+            if found and (found.folder or option == "root"):
+                raise SourceError(
+                    f"{type(spec).__name__}: {option}={path!r} leads into an archive, and only "
+                    f"Folder reads inside archives. Unpack {found.file.name!r} first"
+                ) from None
 
 
 def _open_classes(

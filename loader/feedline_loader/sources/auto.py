@@ -79,8 +79,14 @@ def _detect_pattern(pattern: Path, roots: Roots) -> _SourceType:
             f"{str(pattern)!r} matches images, but a glob can only name shards. "
             "Give the images' folder, or their paths as Items"
         )
-    # If there are no shards, TFRecord reports that nothing matches or what the files are instead.
-    return next((kind for kind, _ in _find_shards(matches, roots)), specs.TFRecord)
+    if kind := next((kind for kind, _ in _find_shards(matches, roots)), None):
+        return kind
+    if matches and any(each.matches(matches[0], roots) for each in _FORMATS):
+        raise SourceError(
+            f"{str(pattern)!r} matches {matches[0].name!r}, but a glob can only name shards. Give "
+            "one file, or join several with Mix([...])"
+        )
+    return specs.TFRecord  # Reports that nothing matches, or what the files are instead.
 
 
 def _detect_folder(folder: Path, roots: Roots) -> _SourceType:

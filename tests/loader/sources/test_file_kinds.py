@@ -89,6 +89,43 @@ def test_folders_that_are_not_classes_give_a_warning_that_names_the_list(data, f
     assert [f"If {named!r} holds the labels" in text for text in warnings] == [True] * bool(named)
 
 
+@pytest.mark.parametrize(
+    ("folders", "warns"),
+    [
+        ("images masks", True),
+        ("images annotations", True),
+        ("train2017 val2017", True),
+        ("mask no_mask", False),
+        ("images", False),
+    ],
+)
+def test_folders_that_are_not_classes_give_a_warning_without_a_list(data, folders, warns):
+    touch(data, *(f"{folder}/1.png" for folder in folders.split()))
+    warnings = open_local(sources.Auto("."), data).warnings
+    assert ["do not look like classes" in text for text in warnings] == [True] * warns
+    assert not open_local(sources.Auto(".", classes=folders.split()), data).warnings
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.npy"])
+def test_a_glob_of_files_that_are_not_shards(data, name):
+    READ_BY_OTHER_SOURCES[name][0](data / name)
+    with pytest.raises(SourceError, match=f"matches '{name}'.*Mix"):
+        open_local(sources.Auto("a.*"), data)
+
+
+def test_other_sources_say_that_they_do_not_read_inside_archives(data):
+    write_zip(data / "a.zip", "a/1.jpg")
+    (data / "list.csv").write_text("a/1.jpg,0\n")
+    for spec in (
+        sources.ListFile("list.csv", root="a.zip"),
+        sources.ListFile("a.zip/list.csv"),
+        sources.Items(["1.jpg"], root="a.zip/a"),
+        sources.Arrays("a.zip/x.npy"),
+    ):
+        with pytest.raises(SourceError, match=r"leads into an archive.*Unpack 'a\.zip'"):
+            open_local(spec, data)
+
+
 def test_images_are_read_although_other_data_sets_lie_beside_them(data):
     touch(data, "cat/1.jpg", "dog/1.jpg", "labels.npy", "photos.zip", "photos.tar")
     assert open_local(sources.Auto("."), data).classes == ("cat", "dog")

@@ -19,7 +19,7 @@ from feedline_loader.storage.versions import FileVersion
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Folder
 
-SCAN_VERSION = 2
+SCAN_VERSION = 3
 """Part of the cache key. Increase it when a scan gives other samples or warnings."""
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -30,9 +30,11 @@ _LIST_NAME = re.compile(
 )
 # Folders with such names hold the images of every class, as in `images_001` or `train_part2`.
 _CONTAINER_NAME = re.compile(
-    r"((images?|imgs?|jpe?g|photos|data|part|batch|train|val|test|masks)[-_ \d]*)+",
+    r"((images?|imgs?|jpe?g|photos|data|part|batch|train|val|test|masks|labels|annotations)"
+    r"[-_ \d]*)+",
     re.IGNORECASE,
 )
+_SUBFOLDER_ADVICE = "Name one of them as the source, with masks= for a folder of masks"
 _MAX_LISTS_NAMED = 3
 
 
@@ -105,7 +107,8 @@ class FolderScanner:
             others = f", only other files such as {example!r}" if example else ""
             raise SourceError(
                 f"{self.title} holds no images{others}. Give a folder of .jpg, .png or other image "
-                "files, a folder with one such folder per class, a list file or shards"
+                "files, a folder with one such folder per class, or shards. For a list, an archive "
+                "or arrays, give the file's own path"
             )
         if masks := self._masks:
             warnings += masks.check_missing()
@@ -189,10 +192,12 @@ class FolderScanner:
                 "data set. You probably want one of those folders"
                 + (f". {self._list_advice()}" if self._lists else "")
             )
-        elif self._lists and (len(full) == 1 or all(map(_CONTAINER_NAME.fullmatch, full))):
+        # One folder with no list beside it is the usual way to give ImageFolder unlabelled images.
+        elif self._lists if len(full) == 1 else all(map(_CONTAINER_NAME.fullmatch, full)):
+            advice = self._list_advice() if self._lists else _SUBFOLDER_ADVICE
             yield (
                 f"{self.title}: the labels are taken from the folders {reprlib.repr(full)}, which "
-                f"do not look like classes. {self._list_advice()}, or else pass classes="
+                f"do not look like classes. {advice}, or else pass classes="
             )
 
     def _list_advice(self) -> str:
