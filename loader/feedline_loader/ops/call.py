@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import BatchContext, OpContext, value_op
 from feedline_loader.row_errors import BadRows
+from feedline_loader.storage.cache_files import ReportProgress
 from feedline_loader.user_code.pool import Program, Workers
 from feedline_loader.user_code.transforms import CallItem, prepare_transform, run_transform
 from feedline_protocol import ops
@@ -16,10 +18,13 @@ from feedline_protocol.columns import Column
 from feedline_protocol.recipe import Recipe
 
 
-def load_calls(recipe: Recipe, workers: Workers) -> dict[ops.Call, Program]:
+def load_calls(
+    recipe: Recipe, workers: Workers, progress: ReportProgress
+) -> dict[ops.Call, Program]:
     """Load the function of every Call, or raise if the server may not or cannot run it."""
     calls = [op for field in recipe.fields for op in field.ops if isinstance(op, ops.Call)]
-    return {op: workers.load(op.function, prepare_transform, op.input, op.output) for op in calls}
+    load = partial(workers.load, progress=progress)
+    return {op: load(op.function, prepare_transform, op.input, op.output) for op in calls}
 
 
 def run_call(

@@ -69,6 +69,7 @@ class Done(msgspec.Struct, tag=True):
     memory_growth: int
     """How many bytes of private memory the worker has gained since it was forked."""
     has_many_files: bool
+    cpu_seconds: float
 
 
 def send(connection: Connection, message: object) -> None:

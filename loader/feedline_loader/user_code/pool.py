@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +33,7 @@ _MAX_HANGS_PER_ITEM = 2
 _MAX_FAILURES_BETWEEN_ITEMS = 20
 _LOAD_TIMEOUT_FACTOR = 10
 _MAX_CHUNK_ITEMS = 64
+_PROGRESS_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,17 @@ class Workers:
         self.options = options or WorkerOptions()
         self.cores = cores
         self.root = Root()
+        self.cpu_seconds = 0.0
+        """The CPU time that workers have spent on finished chunks."""
         self._lock = threading.Lock()
         self._programs = weakref.WeakValueDictionary[Hashable, Program]()
 
     def load(
-        self, code: Code, prepare: Callable[..., object] | None = None, *arguments: Any
+        self,
+        code: Code,
+        prepare: Callable[..., object] | None = None,
+        *arguments: Any,
+        progress: Callable[[str, int, None], None] = lambda *_: None,
     ) -> "Program":
         """Import or unpickle `code` outside the server's process, or raise a FeedlineError.
 
@@ -81,7 +88,7 @@ class Workers:
             program = self._programs.get(key)
             if program is None or not program.is_current():
                 program = self._programs[key] = Program(self, load)
-        program.start()
+        program.await_start(progress)
         return program
 
     def close(self) -> None:
@@ -94,7 +101,7 @@ class Program:
 
     def __init__(self, workers: Workers, load: Load) -> None:
         self.name = load.name
-        self._options, self._cores, self._root = workers.options, workers.cores, workers.root
+        self._workers, self._options = workers, workers.options
         self._load = load
         self._lock = threading.Lock()
         self._parent: Parent | None = None
@@ -154,7 +161,15 @@ class Program:
         """Whether the modules that the program imported are unchanged on disk."""
         return all(_modified_at(path) == time for path, time in self._file_times.items())
 
-    def start(self, dead: Parent | None = None) -> Parent:
+    def await_start(self, progress: Callable[[str, int, None], None]) -> None:
+        """Load the code. Without reports of progress, a client would blame stalled storage."""
+        starting, seconds = self._threads.submit(self._start), 0
+        while wait([starting], _PROGRESS_SECONDS).not_done:
+            seconds += _PROGRESS_SECONDS
+            progress(f"Seconds spent loading {self.name}", seconds, None)
+        starting.result()
+
+    def _start(self, dead: Parent | None = None) -> Parent:
         """Load the code, unless a parent other than `dead` has done so."""
         with self._lock:
             if self._parent is None or self._parent is dead:
@@ -164,7 +179,7 @@ class Program:
                         'Build the recipe in this process, or use "module:name".'
                     )
                 timeout = _LOAD_TIMEOUT_FACTOR * self._options.timeout
-                self._parent = Parent(self._root, self._load, timeout)
+                self._parent = Parent(self._workers.root, self._load, timeout)
                 self._file_times = {path: _modified_at(path) for path in self._parent.files}
             return self._parent
 
@@ -176,7 +191,7 @@ class Program:
         while True:
             worker = self._take_worker()
             try:
-                with _core(self._cores) as release_core:
+                with _core(self._workers.cores) as release_core:
                     chunk = [items[row] for row in rows], [seeds[row] for row in rows]
                     results, done = worker.run(
                         task, *chunk, self._options.timeout, release_core, combine
@@ -192,6 +207,7 @@ class Program:
             except BaseException:
                 worker.kill()
                 raise
+        self._workers.cpu_seconds += done.cpu_seconds
         if done.memory_growth > self._options.max_growth or done.has_many_files:
             leak = "too many open files" if done.has_many_files else "more than --code-memory"
             log.warning("A worker that runs %s has gained %s, and is replaced.", self.name, leak)
@@ -228,12 +244,12 @@ class Program:
         try:
             return self._idle.pop()
         except IndexError:
-            parent = self.start()
+            parent = self._start()
         for _ in range(_MAX_CRASHES_PER_ITEM):
             try:
                 return Worker(parent)
             except PEER_GONE:
-                parent = self.start(dead=parent)
+                parent = self._start(dead=parent)
         raise ServerError(
             f"The process that has loaded {self.name} keeps dying. Check the server's free memory."
         )

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import resource
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,13 +33,15 @@ def run_worker(connection: Connection, loaded: object, seeder: Seeder) -> None:
     max_files = min(_MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
     while True:
         run = receive(connection, Run)
+        cpu_before = time.process_time()
         if run.buffer not in buffers:
             buffers[run.buffer] = Buffer(recv_handle(connection))
         buffer = buffers[run.buffer]
         results, errors = _run_items(run, buffer, loaded, seeder)
         has_many_files = len(os.listdir("/proc/self/fd")) > max_files
         growth = _private_memory() - initial_memory
-        send(connection, Done(results, errors, buffer.used, growth, has_many_files))
+        cpu_seconds = time.process_time() - cpu_before
+        send(connection, Done(results, errors, buffer.used, growth, has_many_files, cpu_seconds))
 
 
 def describe_error(error: BaseException) -> str:

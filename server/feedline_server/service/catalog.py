@@ -103,6 +103,10 @@ class Catalog:
         self._next_eviction = 0.0
         self._scan_locks = weakref.WeakValueDictionary[Hashable, _ScanLock]()
 
+    @property
+    def worker_cpu_seconds(self) -> float:
+        return self._context.workers.cpu_seconds
+
     def __len__(self) -> int:
         return len(self._recipes)
 
@@ -113,7 +117,7 @@ class Catalog:
 
         With a `data_id`, prefers that version of the data to the current version.
         """
-        programs = load_calls(recipe, self._context.workers)
+        programs = load_calls(recipe, self._context.workers, progress)
         spec = msgspec.structs.replace(recipe.source, split=None)
         folder, keep_damaged = self._context.base / (base or "."), recipe.on_error != "raise"
         source_key = (_digest(spec), folder, keep_damaged)

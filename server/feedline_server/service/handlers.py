@@ -265,7 +265,7 @@ class Service:
                 name: int(getattr(self.engine.cache, name, 0))
                 for name in ("capacity", "used", "hits", "misses")
             },
-            "cpu_seconds": time.process_time(),
+            "cpu_seconds": time.process_time() + self.catalog.worker_cpu_seconds,
             "open_recipes": len(self.catalog),
             "shared_memory_bytes": self._sessions.shared_memory.used,
             "clients": [

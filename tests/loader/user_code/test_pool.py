@@ -134,6 +134,18 @@ def test_all_programs_together_use_no_more_cores_than_there_are():
     assert max(((starts <= moment) & (moment < ends)).sum() for moment in starts) == 2
 
 
+def test_slow_loading_reports_progress_and_work_counts_as_cpu_time(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited.py").write_text(
+        "import time\ntime.sleep(5.1)\ndef f(_):\n    while time.process_time() < 0.1: pass"
+    )
+    reports = []
+    with workers_with() as workers:
+        run(workers.load("edited:f", progress=lambda *report: reports.append(report)), [None])
+        assert workers.cpu_seconds > 0.05
+    assert reports[0] == ("Seconds spent loading edited:f", 5, None)
+
+
 def test_an_edited_module_is_loaded_again(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     module = tmp_path / "edited.py"

@@ -23,7 +23,9 @@ class DatasetSource(Source):
 
     def __init__(self, spec: Dataset, context: SourceContext) -> None:
         is_factory = isinstance(spec.dataset, str)
-        self._program = context.workers.load(spec.dataset, datasets.prepare, is_factory)
+        self._program = context.workers.load(
+            spec.dataset, datasets.prepare, is_factory, progress=context.progress
+        )
         (summary,), errors = self._program.map(datasets.summarize, [None], np.zeros(1, np.uint64))
         if errors:
             raise SourceError(f"The data set {self._program.name} cannot be opened: {errors[0]}")

@@ -23,6 +23,7 @@ _STAGES = (
     "engine",
     "decode",
     "transform",
+    "code",
     "network",
     "normalize",
     "client",
