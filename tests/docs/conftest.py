@@ -21,6 +21,7 @@ def desk(tmp_path_factory):
     write_photos_and_lists(folder)
     write_masks(folder)
     write_records(folder)
+    write_parquet(folder)
     write_tars(folder / "tars")
     return folder
 
@@ -73,6 +74,14 @@ def write_tars(folder):
     members = {f"{key}.{name}": content for key in range(8) for name, content in sample.items()}
     for shard in range(2):
         (folder / f"train-{shard:03}.tar").write_bytes(tar_bytes(members))
+
+
+def write_parquet(folder):
+    from support.parquet_files import write_table  # The quick run has no pyarrow.
+
+    images = [{"bytes": encoded(picture(n)), "path": f"{n}.jpg"} for n in range(9)]
+    others = {"label": CLASSES * 3, "caption": ["a pet"] * 9, "meta": [{"width": 64}] * 9}
+    write_table(folder / "pets/train-00000-of-00001.parquet", {"image": images, **others})
 
 
 def write_records(folder):

@@ -1,5 +1,6 @@
 """The row groups and columns of Parquet files, found by reading only their footers."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
@@ -173,7 +174,11 @@ def _merge_schemas(schemas: dict[bytes, bytes]) -> dict[str, Leaf]:
     merged: dict[str, tuple[Leaf, str]] = {}
     for schema, file_name in schemas.items():
         file = file_name.decode(errors="backslashreplace")
-        for name, leaf in leaves_of(pa.ipc.read_schema(pa.py_buffer(schema))):
+        leaves = leaves_of(pa.ipc.read_schema(pa.py_buffer(schema)))
+        for name, count in Counter(name for name, _ in leaves).items():
+            if count > 1:
+                raise SourceError(f"{file!r} has {count} columns named {name!r}. Rename them")
+        for name, leaf in leaves:
             known, known_file = merged.get(name, (leaf, file))
             if (common := _merge_leaves(known, leaf)) is None:
                 differs_in = "class names" if known.classes != leaf.classes else "types"

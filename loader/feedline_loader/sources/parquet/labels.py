@@ -137,7 +137,13 @@ def _read(column: str, index: ParquetIndex, reader: ChunkReader) -> Arrays:
             rows = list(itertools.chain.from_iterable(row for row in rows if row is not None))
         if leaf.is_text:
             rows = [None if row is None else codes.setdefault(row, len(codes)) for row in rows]
-        values.append(np.array([0 if row is None else row for row in rows], dtype))
+        try:
+            values.append(np.array([0 if row is None else row for row in rows], dtype))
+        except OverflowError:
+            raise SourceError(
+                f"A label in the column {column!r} of {index.shards.title} does not fit in int64. "
+                "Store the labels as text, or choose another label_column="
+            ) from None
     arrays = {
         "values": np.concatenate(values),
         "missing": np.array(missing, np.int64),

@@ -1,5 +1,6 @@
 """Which columns hold the images, the labels and the masks."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ _IMAGE_NAMES = ("img", "jpg", "jpeg", "png", "webp", "pixel_values", "image_byte
 _PATH_NAMES = ("path", "file", "file_name", "filename", "file_path", "filepath", "image_path")
 _LABEL_NAMES = ("labels", "class", "cls", "class_id", "class_name", "category", "target")
 _MASK_NAMES = ("masks", "mask_path", "segmentation", "segmentation_mask", "annotation")
+# A web address, or an image in Base64.
+_NO_PATH = re.compile(r"https?://|data:|[A-Za-z0-9+/]{256}")
 _MAX_COLUMNS_LISTED = 100
 _MAX_CHECKSUM_BYTES = 100
 
@@ -67,7 +70,9 @@ def find_layout(spec: Parquet, index: ParquetIndex, first_value: Callable[[str],
         return [name for name in columns if name.lower() in wanted]
 
     # Text is taken for paths only in a table without images, where it cannot be their old names.
-    paths = [] if structs else [name for name in text if is_image_name(str(first_value(name)))]
+    firsts = {} if structs else {name: str(first_value(name)) for name in text}
+    may_be_paths = [name for name, value in firsts.items() if not _NO_PATH.match(value)]
+    paths = [name for name in may_be_paths if is_image_name(firsts[name])]
     for role in ("image", "label", "mask"):
         if given := getattr(spec, f"{role}_column"):
             layout.choose(role, given)
@@ -77,7 +82,7 @@ def find_layout(spec: Parquet, index: ParquetIndex, first_value: Callable[[str],
         layout.choose("mask", None, named(files, "mask"), masks)
     if "image" not in layout.roles:
         by_name = named(encoded, "image"), named(encoded, *_IMAGE_NAMES)
-        as_paths = named(paths, "image"), paths, named(text, "image", *_PATH_NAMES)
+        as_paths = named(paths, "image"), paths, named(may_be_paths, "image", *_PATH_NAMES)
         large = [n for n in encoded if n in structs or _mean_bytes(index, n) > _MAX_CHECKSUM_BYTES]
         layout.choose("image", None, *by_name, structs, large, *as_paths, encoded)
     if "label" not in layout.roles:

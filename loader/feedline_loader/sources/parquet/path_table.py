@@ -49,12 +49,13 @@ def open_path_table(
             labels = [
                 row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in labels
             ]
+        served_as = roles | {"path": roles["image"]}
         table = Table(
             lambda row: repr(os.fsdecode(source.names(np.array([row]))[0])),
             columns[roles["image"]],
             labels,
             masks,
-            {name: values for name, values in columns.items() if roles.get(name) != name},
+            {name: values for name, values in columns.items() if served_as.get(name) != name},
             source.layout,
         )
         return table.index(spec.classes, {}).arrays

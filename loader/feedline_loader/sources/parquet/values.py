@@ -18,7 +18,7 @@ def convert(scalar: pa.Scalar, leaf: Leaf) -> Any:
         return None
     if isinstance(scalar, pa.StructScalar):
         return convert(scalar[0], leaf)
-    if isinstance(scalar, pa.FixedShapeTensorScalar):
+    if isinstance(scalar.type, pa.FixedShapeTensorType):
         return np.array(scalar.to_numpy())
     if isinstance(scalar, pa.ExtensionScalar | pa.DictionaryScalar):
         return convert(scalar.value, leaf)
@@ -28,6 +28,8 @@ def convert(scalar: pa.Scalar, leaf: Leaf) -> Any:
         return scalar.as_py()
     if leaf.is_number:
         return leaf.dtype.type(scalar.as_py())
+    if isinstance(scalar, pa.DurationScalar):
+        return f"{scalar.value} {scalar.type.unit}"
     # Dates, times and decimals have no type in a batch, so they are given as text.
     return scalar.cast(pa.string()).as_py()
 

@@ -121,6 +121,7 @@ def test_structs_maps_tensors_dates_and_decimals(data):
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
         "day": [datetime.date(2020, 1, 2), None],
         "time": pa.array([datetime.datetime(2020, 1, 2, 3)] * 2, pa.timestamp("ms")),
+        "took": pa.array([5, 7], pa.duration("ms")),
         "price": [decimal.Decimal("1.10"), decimal.Decimal("2.25")],
     }
     write_table(data / "a.parquet", columns)
@@ -134,6 +135,7 @@ def test_structs_maps_tensors_dates_and_decimals(data):
         "tensor": tensors.tolist(),
         "day": ["2020-01-02", None],
         "time": ["2020-01-02 03:00:00.000"] * 2,
+        "took": ["5 ms", "7 ms"],
         "price": ["1.10", "2.25"],
     }
     with pytest.raises(SourceError, match=r"no column 'meta'\. It has 'meta\.size\.width'"):
@@ -195,6 +197,23 @@ def test_the_image_column_is_chosen_only_if_one_fits(data, names, image):
     )
     with pytest.raises(SourceError, match=r"no column 'typo'.*Correct label_column="):
         open_local(Parquet("a.parquet", label_column="typo"), data)
+
+
+@pytest.mark.parametrize("value", ["https://example.com/a.jpg", "/9j/" + "A" * 300])
+def test_web_addresses_and_base64_are_text_and_not_paths(data, value):
+    write_table(data / "a.parquet", {"file": [value]})
+    source = open_local(Parquet("a.parquet"), data)
+    assert column(source, "file") == [value]
+    assert not source.require("image", optional=True)
+
+
+def test_columns_that_cannot_be_read_rightly_are_refused(data):
+    pq.write_table(pa.table([[1], [2]], names=["x", "x"]), data / "a.parquet")
+    with pytest.raises(SourceError, match="2 columns named 'x'"):
+        open_local(Parquet("a.parquet"), data)
+    write_table(data / "b.parquet", {"label": np.array([2**63], np.uint64)})
+    with pytest.raises(SourceError, match="does not fit in int64"):
+        open_local(Parquet("b.parquet"), data)
 
 
 def test_digests_follow_the_labels_and_the_content_but_not_the_place(data):
