@@ -3,7 +3,7 @@
 Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, windows, boxes
 and addresses. The AVX2 and portable code must give the same bytes, and match Pillow on its filters
 and NumPy on padding. JPEG sources, some with wrong entry points or windows, must give the pixels of
-their decoded arrays or be skipped.
+their decoded arrays or be skipped. Warps must be within one level of Pillow's.
 
     python benchmarks/fuzz/kernel.py --seconds 60 --seed 0
 """
@@ -188,6 +188,21 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     kernel.resample([file] * 3, windows, boxes, None, grey, *settings, **jpegs)
 
 
+def check_warp(kernel: ModuleType, random: np.random.Generator) -> None:
+    (height, width), channels = random.integers(1, 80, 2), random.choice([1, 3])
+    source = random.integers(0, 256, (height, width, channels), np.uint8)
+    matrix, is_bicubic = random.normal(0, [1, 1, 30, 1, 1, 30]).tolist(), random.random() < 0.5
+    output = np.empty_like(source)
+    kernel.warp(source, output, matrix, is_bicubic, FILL)
+    image = Image.fromarray(source[..., 0] if channels == 1 else source)
+    method = PILLOW_FILTERS["bicubic" if is_bicubic else "bilinear"]
+    fill = (FILL,) * channels
+    expected = image.transform(image.size, Image.Transform.AFFINE, matrix, method, fillcolor=fill)
+    assert np.abs(output.astype(int) - np.atleast_3d(expected)).max() <= 1
+    matrix[random.integers(6)] = random.choice([np.nan, np.inf, -1e300, 2.0**31])
+    kernel.warp(source, output, matrix, is_bicubic, FILL)
+
+
 def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
     assert kernel.load_libjpeg(os.fsencode(_imaging.__file__))
     deadline, count = time.monotonic() + seconds, 0
@@ -199,6 +214,7 @@ def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
             f"AVX2 and portable differ at {label}"
         )
         assert expected_output(case) in (None, fastest), f"Pillow or NumPy differs at {label}"
+        check_warp(kernel, np.random.default_rng([seed, count]))
         if count % 10 == 0:
             check_jpeg(kernel, np.random.default_rng([seed, count]))
         count += 1

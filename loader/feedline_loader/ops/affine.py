@@ -6,37 +6,86 @@ Points are measured from the image's top left corner, so the first pixel's centr
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from nvidia.dali import fn, types
 
+from feedline_loader.ops.adjust.conversions import floor_to_uint8, run_kernel
+from feedline_loader.ops.geometry import check_fill
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import image_op
 from feedline_loader.planning.image_plan import ImagePlan, PointTransform
-from feedline_loader.planning.steps import Sizes
+from feedline_loader.planning.steps import Array, Sizes
 from feedline_protocol import ops
 from feedline_protocol.ops.affine import angle_range
+from feedline_protocol.ops.geometry import Colour
 
 _FILTERS = {"nearest": types.INTERP_NN, "bilinear": types.INTERP_LINEAR}
+# Added before rounding down, so that a flat area keeps its level.
+_FLOAT_ERROR = 0.001
 
 
 def warp(
     plan: ImagePlan,
     matrices: Floats,
     interpolation: Literal["nearest", "bilinear"] = "nearest",
-    fill: int = 0,
+    fill: Colour = 0,
     size: Sizes | None = None,
 ) -> None:
     """Transform each image by its matrix, onto a canvas of `size` (default: the image's size)."""
+    inputs = {} if isinstance(fill, int) else {"colour": _colours(plan, fill, np.float32)}
 
-    def build(images: Any, matrix: Any, canvas: Any) -> Any:
-        return fn.warp_affine(
-            images, matrix=matrix, size=canvas, interp_type=_FILTERS[interpolation], fill_value=fill
-        )
+    def build(images: Any, matrix: Any, canvas: Any, colour: Any = None) -> Any:
+        geometry = {"matrix": matrix, "size": canvas, "interp_type": _FILTERS[interpolation]}
+        if colour is None:
+            return fn.warp_affine(images, **geometry, fill_value=fill)
+        # DALI fills all channels with one value.
+        moved = fn.warp_affine(images - colour, **geometry, fill_value=0)
+        return fn.cast(moved + colour, dtype=types.UINT8)
 
     transform = PointTransform(matrices, plan.size if size is None else size, "warp", interpolation)
-    # DALI maps from the output to the input, and takes points as (x, y).
-    matrix = transform.inverse_matrix()[:, ::-1][:, :, (1, 0, 2)].astype(np.float32)
-    plan.apply(build, transform, matrix=matrix, canvas=transform.size.astype(np.float32))
+    matrix = _output_to_input(transform).astype(np.float32)
+    canvas = transform.size.astype(np.float32)
+    plan.apply(build, transform, None, matrix=matrix, canvas=canvas, **inputs)
+
+
+def warp_like_pillow(
+    plan: ImagePlan, matrices: Floats, interpolation: Literal["bilinear", "bicubic"], fill: Colour
+) -> None:
+    """Like `warp`, but the image's edge is not blended into the fill, and levels round down."""
+    is_bicubic = interpolation == "bicubic"
+
+    def build(images: Any, matrix: Any, canvas: Any, colour: Any) -> Any:
+        geometry = {"size": canvas, "interp_type": types.INTERP_LINEAR, "dtype": types.FLOAT}
+        if is_bicubic:
+            # DALI has no bicubic warp. A bilinear warp of an enlarged image comes close to one.
+            enlarged = fn.resize(images, size=canvas * 2, interp_type=types.INTERP_LANCZOS3)
+            moved = fn.warp_affine(enlarged, matrix=matrix * 2, **geometry)
+        else:
+            moved = fn.warp_affine(images, matrix=matrix, **geometry)
+        ones = types.Constant(255).uint8()
+        inside = fn.warp_affine(
+            images | ones, matrix=matrix, interp_type=types.INTERP_NN, fill_value=0
+        )
+        return (floor_to_uint8(moved + _FLOAT_ERROR) & inside) | ((inside ^ ones) & colour)
+
+    def host(image: Array, matrix: Array, *_: Array) -> Array:
+        return run_kernel("warp", image, matrix.ravel().tolist(), is_bicubic, fill)
+
+    transform = PointTransform(matrices, plan.size, "warp", interpolation)
+    matrix = _output_to_input(transform).astype(np.float32)
+    canvas, colour = plan.size.astype(np.float32), _colours(plan, fill, np.uint8)
+    plan.apply(build, transform, host, matrix=matrix, canvas=canvas, colour=colour)
+
+
+def _colours(plan: ImagePlan, fill: Colour, dtype: DTypeLike) -> Array:
+    """One pixel per row, because DALI cannot use a constant tensor on only a part of a batch."""
+    check_fill(plan, fill)
+    return np.full((len(plan.size), 1, 1, plan.channels), fill, dtype)
+
+
+def _output_to_input(transform: PointTransform) -> Floats:
+    """The matrices that DALI and the kernel take: from the output to the input, on (x, y)."""
+    return transform.inverse_matrix()[:, ::-1][:, :, (1, 0, 2)]
 
 
 def affine_matrices(

@@ -12,8 +12,9 @@ from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Padding, Points, Sizes, areas
 from feedline_loader.row_errors import reject_rows
 from feedline_protocol import ops
+from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops.base import height_width
-from feedline_protocol.ops.geometry import PaddingMode
+from feedline_protocol.ops.geometry import Colour, PaddingMode
 
 _SIZE_CANDIDATES = 10
 _DALI_PAD_MODES = {
@@ -27,6 +28,12 @@ _DALI_PAD_MODES = {
 @image_op(ops.Resize)
 def resize(op: ops.Resize, plan: ImagePlan, draws: Draws) -> None:
     size = plan.broadcast(op.size)
+    if op.keep_ratio:
+        covers = op.keep_ratio == "cover"
+        shrink = (np.min if covers else np.max)(plan.size / size, axis=1, keepdims=True)
+        plan.resize(np.maximum(np.rint(plan.size / shrink), 1).astype(np.int64), op.interpolation)
+        plan.min_size = height_width(op.size) if covers else (1, 1)
+        return
     if op.side == "longer":
         plan.resize(_fit_within(plan.size, size), op.interpolation)
         return
@@ -44,14 +51,20 @@ def center_crop(op: ops.CenterCrop, plan: ImagePlan, draws: Draws) -> None:
     kept = np.minimum(size, plan.size)
     plan.crop(np.rint((plan.size - kept) / 2).astype(np.int64), kept)
     if not always_fits:
-        pad(plan, (size - kept) // 2, size)
+        pad(plan, (size - kept) // 2, size, op.fill)
     plan.min_size = wanted
 
 
+def check_fill(plan: ImagePlan, fill: Colour) -> None:
+    if isinstance(fill, tuple) and plan.channels == 1:
+        raise RecipeError(f"fill must be one level for an image of one channel, but is {fill}")
+
+
 def pad(
-    plan: ImagePlan, offset: Points, size: Sizes, fill: int = 0, mode: PaddingMode = "constant"
+    plan: ImagePlan, offset: Points, size: Sizes, fill: Colour = 0, mode: PaddingMode = "constant"
 ) -> None:
     """Place each image on a canvas of `size`, with its top left corner at `offset`."""
+    check_fill(plan, fill)
 
     def build(images: Any, start: Any, shape: Any) -> Any:
         border = {"out_of_bounds_policy": _DALI_PAD_MODES[mode], "fill_values": fill}
@@ -77,12 +90,20 @@ def central_fraction(op: ops.CentralFraction, plan: ImagePlan, draws: Draws) -> 
 @image_op(ops.RandomResizedCrop)
 def random_resized_crop(op: ops.RandomResizedCrop, plan: ImagePlan, draws: Draws) -> None:
     plan.crop(*draw_crop(op, plan.size, draws))
-    plan.resize(plan.broadcast(op.size), op.interpolation)
+    size = plan.broadcast(op.size)
+    if op.interpolation == "random":
+        is_bicubic = draws.chance(0.5)
+        with plan.only(is_bicubic):
+            plan.resize(size, "bicubic")
+        with plan.only(~is_bicubic):
+            plan.resize(size, "bilinear")
+    else:
+        plan.resize(size, op.interpolation)
     plan.min_size = height_width(op.size)
 
 
 def draw_candidate_sizes(
-    scale: Sequence[float], ratio: Sequence[float], image: Sizes, draws: Draws
+    scale: Sequence[float] | Floats, ratio: Sequence[float], image: Sizes, draws: Draws
 ) -> tuple[Floats, Floats]:
     """The heights and the widths of several random candidates for each image.
 

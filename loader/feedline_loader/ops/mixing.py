@@ -1,5 +1,6 @@
 """Soft labels, and the ops that edit the engine's output: erasing, MixUp and CutMix."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -126,29 +127,37 @@ def draw_cut(own_weight: Floats, image: Sizes, draws: Draws) -> tuple[Points, Po
 @value_op(ops.RandomErasing)
 def random_erasing(op: ops.RandomErasing, column: Column, context: OpContext) -> Column:
     plan = context.batch.plans[context.field]
-    origins, sizes = draw_rectangles(op, plan.size, context.draws)
-    boxes = rects(origins, origins + sizes)
-    for row in np.flatnonzero(sizes.all(axis=1)).tolist():
-        box = tuple(boxes[row].tolist())
-        if op.value == "random":
-            draws = context.draws.for_row(row).substream("noise")
-            context.edit(column, Erase(row, box), _noise(draws, (plan.channels, *sizes[row])))
-        else:
-            value = op.value if isinstance(op.value, tuple) else (op.value,)
-            context.edit(column, Erase(row, box, value))
+    for index, (origins, sizes) in enumerate(draw_rectangles(op, plan.size, context.draws)):
+        boxes = rects(origins, origins + sizes)
+        for row in np.flatnonzero(sizes.all(axis=1)).tolist():
+            box = tuple(boxes[row].tolist())
+            draws = context.draws.for_row(row).substream(f"noise{index or ''}")
+            if op.value == "random":
+                context.edit(column, Erase(row, box), _noise(draws, (plan.channels, *sizes[row])))
+            else:
+                value = draws.normals(plan.channels) if op.value == "random_colour" else op.value
+                context.edit(column, Erase(row, box, tuple(np.ravel(value).tolist())))
     return column
 
 
-def draw_rectangles(op: ops.RandomErasing, image: Sizes, draws: Draws) -> tuple[Points, Sizes]:
-    """The top left corner and size of each image's rectangle to erase. Size 0 erases nothing."""
+def draw_rectangles(
+    op: ops.RandomErasing, image: Sizes, draws: Draws
+) -> Iterator[tuple[Points, Sizes]]:
+    """`max_count` times, the top left corner and size of a rectangle in each image.
+
+    Size 0 erases nothing.
+    """
     chosen = draws.chance(op.p)
-    # Swap each candidate's sides: this op's ratio is height / width, the inverse of a crop's.
-    candidates = np.stack(draw_candidate_sizes(op.scale, op.ratio, image, draws)[::-1], axis=-1)
-    candidates = np.minimum(candidates, image[:, None]).astype(np.int64)
-    fits = np.all(candidates < image[:, None], axis=-1)
-    is_erased = chosen & fits.any(axis=1)
-    size = candidates[np.arange(len(image)), fits.argmax(axis=1)] * is_erased[:, None]
-    return (draws.uniforms(2) * (image - size + 1)).astype(np.int64), size
+    counts = 1 + draws.substream("count").integers(op.max_count)
+    scale = np.divide.outer(op.scale, counts[:, None])
+    for index in range(op.max_count):
+        # Swap each candidate's sides: this op's ratio is height / width, the inverse of a crop's.
+        candidates = np.stack(draw_candidate_sizes(scale, op.ratio, image, draws)[::-1], axis=-1)
+        candidates = np.minimum(candidates, image[:, None]).astype(np.int64)
+        fits = np.all(candidates < image[:, None], axis=-1)
+        is_erased = chosen & (index < counts) & fits.any(axis=1)
+        size = candidates[np.arange(len(image)), fits.argmax(axis=1)] * is_erased[:, None]
+        yield (draws.uniforms(2) * (image - size + 1)).astype(np.int64), size
 
 
 def _noise(draws: Draws, shape: tuple[int, ...]) -> Array:

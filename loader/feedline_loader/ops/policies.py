@@ -13,6 +13,7 @@ from feedline_loader.planning.field import IMAGE_OPS, image_op
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Sizes
 from feedline_protocol import ops
+from feedline_protocol.ops.geometry import Colour
 
 # A random index selects from this array, so reordering it would change the results for a given
 # seed. The operations from ShearX to Sharpness get a magnitude with a random sign.
@@ -81,7 +82,7 @@ def apply_operations(
     names: Names,
     magnitudes: Floats,
     interpolation: Literal["nearest", "bilinear"],
-    fill: int,
+    fill: Colour,
 ) -> None:
     def magnitude(*wanted: str) -> Floats:
         return np.where(np.isin(names, wanted), magnitudes, 0.0)

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline_protocol.ops import Decode
 from feedline_protocol.ops.base import Interpolation
-from feedline_protocol.ops.geometry import PaddingMode
+from feedline_protocol.ops.geometry import Colour, PaddingMode
 
 Array = NDArray[Any]
 Sizes = NDArray[np.int64]
@@ -112,7 +112,7 @@ class Padding(GraphStep):
     """A crop that may extend past the image. Its inputs are its `start` and its `shape`."""
 
     mode: PaddingMode = "constant"
-    fill: int = 0
+    fill: Colour = 0
 
 
 @dataclass(frozen=True)

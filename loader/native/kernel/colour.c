@@ -4,18 +4,6 @@
 
 #include "kernel.h"
 
-/* VECTORIZED compiles a function with and without AVX2, with identical results. The version that
- * suits the processor is selected when the module loads. */
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORIZED
-#endif
-
-static inline int imin(int a, int b) { return a < b ? a : b; }
-static inline int imax(int a, int b) { return a > b ? a : b; }
-static inline uint8_t to_byte(float value) { return (uint8_t)imin(imax((int)value, 0), 255); }
-
 static inline int grey_of(const uint8_t *rgb) {
     return (rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16;
 }

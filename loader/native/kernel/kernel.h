@@ -8,6 +8,14 @@
 
 #pragma GCC visibility push(hidden)
 
+/* VECTORIZED compiles a function with and without AVX2, with identical results. The version that
+ * suits the processor is selected when the module loads. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
 enum {
     MAX_CHANNELS = 3,
     MAX_SIDE = 1 << 30, /* keeps every product of sizes within 64 bits */
@@ -44,7 +52,7 @@ typedef struct {
     bool is_batch; /* the output is part of a whole batch, and so will not be read again soon */
     Filter filter;
     Padding padding;
-    uint8_t fill;
+    uint8_t fill[MAX_CHANNELS];
     float scale[MAX_CHANNELS], shift[MAX_CHANNELS];
 } Job;
 
@@ -167,7 +175,12 @@ void blend_image(ImagePair pair, BlendBase base, float factor);
 void rotate_hue(ImagePair pair, float turn);
 /* weights[d] applies to pixels at distance d, from 0 to radius. Returns false if out of memory. */
 bool blur_image(ImagePair pair, const float *weights, ptrdiff_t radius);
+/* Each output point (x, y) shows the source at matrix * (x, y, 1), or `fill` if that is outside. */
+void warp_image(ImagePair pair, const double matrix[6], bool is_bicubic, const uint8_t *fill);
 
+static inline int imin(int a, int b) { return a < b ? a : b; }
+static inline int imax(int a, int b) { return a > b ? a : b; }
+static inline uint8_t to_byte(float value) { return (uint8_t)imin(imax((int)value, 0), 255); }
 static inline ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t larger(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 static inline ptrdiff_t round_up(ptrdiff_t n, ptrdiff_t unit) {

@@ -69,6 +69,15 @@ static bool read_padding(const char *name, Padding *padding) {
     return REJECT("padding must be constant, edge, reflect or symmetric, not '%s'", name);
 }
 
+/* A converter for "O&", from one level or a tuple of three. */
+static int read_fill(PyObject *object, void *address) {
+    uint8_t *fill = address;
+    if (PyTuple_Check(object)) return PyArg_ParseTuple(object, "bbb", fill, fill + 1, fill + 2);
+    if (!PyArg_Parse(object, "b", fill)) return false;
+    fill[1] = fill[2] = fill[0];
+    return true;
+}
+
 static bool read_images(PyObject *object, const char *name, Images *images) {
     if (!PyObject_CheckBuffer(object)) {
         if (!(images->tuple = PySequence_Tuple(object))) return false;
@@ -321,10 +330,10 @@ static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyOb
     const char *filter, *padding = NULL;
     int planar;
     ResampleArgs call = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zbOpp:resample", names, &sources,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zO&Opp:resample", names, &sources,
                                      &windows, &boxes, &flips, &outputs, &filter, &scale, &shift,
-                                     &planar, &padding, &call.shared.fill, &points, &call.exif,
-                                     &call.portable))
+                                     &planar, &padding, read_fill, call.shared.fill, &points,
+                                     &call.exif, &call.portable))
         return NULL;
     call.shared.planar = planar;
     bool ok = read_images(sources, "sources", &call.sources) &&
@@ -352,11 +361,11 @@ static PyObject *call_load_libjpeg(PyObject *Py_UNUSED(module), PyObject *args) 
     return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(load_libjpeg(path)) : NULL;
 }
 
-/* The arguments of the colour functions: blend, turn_hue and blur. */
+/* The arguments of the functions on one image: blend, turn_hue, blur and warp. */
 typedef struct {
     Py_buffer source, output, weights;
     ImagePair pair;
-} ColourArgs;
+} PairArgs;
 
 static bool get_buffer(PyObject *array, Py_buffer *view, int flags) {
     return PyObject_GetBuffer(array, view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) == 0;
@@ -366,7 +375,7 @@ static bool is_array_of(const Py_buffer *view, int ndim, const char *format) {
     return view->ndim == ndim && view->len > 0 && view->format && strcmp(view->format, format) == 0;
 }
 
-static bool read_pair(PyObject *source, PyObject *output, ColourArgs *call) {
+static bool read_pair(PyObject *source, PyObject *output, PairArgs *call) {
     Py_buffer *from = &call->source, *to = &call->output;
     if (!get_buffer(source, from, 0) || !get_buffer(output, to, PyBUF_WRITABLE)) return false;
     if (!is_array_of(from, 3, "B") || (from->shape[2] != 1 && from->shape[2] != 3))
@@ -381,7 +390,7 @@ static bool read_pair(PyObject *source, PyObject *output, ColourArgs *call) {
     return true;
 }
 
-static bool read_weights(PyObject *weights, ColourArgs *call, float *values) {
+static bool read_weights(PyObject *weights, PairArgs *call, float *values) {
     Py_buffer *view = &call->weights;
     if (!get_buffer(weights, view, 0)) return false;
     if (!is_array_of(view, 1, "f") || view->shape[0] > MAX_WEIGHTS)
@@ -392,7 +401,7 @@ static bool read_weights(PyObject *weights, ColourArgs *call, float *values) {
     return true;
 }
 
-static PyObject *release_args(ColourArgs *call, bool ok) {
+static PyObject *release_args(PairArgs *call, bool ok) {
     PyBuffer_Release(&call->weights);
     PyBuffer_Release(&call->output);
     PyBuffer_Release(&call->source);
@@ -404,7 +413,7 @@ static PyObject *call_blend(PyObject *Py_UNUSED(module), PyObject *args) {
     int base;
     float factor;
     if (!PyArg_ParseTuple(args, "OOif:blend", &source, &output, &base, &factor)) return NULL;
-    ColourArgs call = {0};
+    PairArgs call = {0};
     bool ok = read_pair(source, output, &call) &&
               ((base >= BLACK && base <= MEAN_GREY) || REJECT("base must be 0, 1 or 2")) &&
               ((factor >= 0 && factor <= 255) || REJECT("factor must be from 0 to 255"));
@@ -420,7 +429,7 @@ static PyObject *call_turn_hue(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source, *output;
     float turn;
     if (!PyArg_ParseTuple(args, "OOf:turn_hue", &source, &output, &turn)) return NULL;
-    ColourArgs call = {0};
+    PairArgs call = {0};
     bool ok = read_pair(source, output, &call) &&
               (call.pair.channels == 3 || REJECT("source must have three channels")) &&
               ((turn >= -0.5f && turn <= 0.5f) || REJECT("turn must be from -0.5 to 0.5"));
@@ -435,7 +444,7 @@ static PyObject *call_turn_hue(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *call_blur(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source, *output, *weights;
     if (!PyArg_ParseTuple(args, "OOO:blur", &source, &output, &weights)) return NULL;
-    ColourArgs call = {0};
+    PairArgs call = {0};
     float values[MAX_WEIGHTS];
     bool ok = read_pair(source, output, &call) && read_weights(weights, &call, values);
     if (ok) {
@@ -443,6 +452,26 @@ static PyObject *call_blur(PyObject *Py_UNUSED(module), PyObject *args) {
         ok = blur_image(call.pair, values, call.weights.shape[0] - 1);
         PyEval_RestoreThread(thread);
         if (!ok) PyErr_NoMemory();
+    }
+    return release_args(&call, ok);
+}
+
+static PyObject *call_warp(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *source, *output;
+    double m[6];
+    int is_bicubic;
+    uint8_t fill[MAX_CHANNELS];
+    if (!PyArg_ParseTuple(args, "OO(dddddd)pO&:warp", &source, &output, m, m + 1, m + 2, m + 3,
+                          m + 4, m + 5, &is_bicubic, read_fill, fill))
+        return NULL;
+    PairArgs call = {0};
+    bool ok = read_pair(source, output, &call) &&
+              ((is_valid_side(call.pair.height) && is_valid_side(call.pair.width)) ||
+               REJECT("source must have sides of at most %d", MAX_SIDE));
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        warp_image(call.pair, m, is_bicubic, fill);
+        PyEval_RestoreThread(thread);
     }
     return release_args(&call, ok);
 }
@@ -455,6 +484,7 @@ static PyMethodDef methods[] = {
      "Blend an image with black, its greyscale or its mean grey level."},
     {"turn_hue", call_turn_hue, METH_VARARGS, "Rotate the hue of an RGB image."},
     {"blur", call_blur, METH_VARARGS, "Filter an image's columns and rows with the same weights."},
+    {"warp", call_warp, METH_VARARGS, "Move an image's pixels by an affine map."},
     {0},
 };
 

@@ -45,7 +45,9 @@ bool pad_source(Job *job) {
     uint8_t *canvas = scratch_reserve(SCRATCH_CANVAS, height * stride);
     if (!canvas) return false;
     if (job->padding == CONSTANT) {
-        memset(canvas, job->fill, height * stride);
+        for (ptrdiff_t x = 0; x < stride; x += channels)
+            for (ptrdiff_t c = 0; c < channels; c++) canvas[x + c] = job->fill[c];
+        for (ptrdiff_t y = 1; y < height; y++) memcpy(canvas + y * stride, canvas, stride);
     } else {
         copy_columns(job, canvas, 0, begin);
         copy_columns(job, canvas, end, width);

@@ -19,7 +19,7 @@ from feedline_protocol.ops.images import Decode, Layout, Normalize, RawPixels
 from feedline_protocol.ops.masks import Mask
 from feedline_protocol.ops.mixing import CutMix, MixUp, MixUpOrCutMix, RandomErasing, SoftLabels
 from feedline_protocol.ops.pairs import SameGeometry
-from feedline_protocol.ops.policies import RandAugment, RandomApply, TrivialAugmentWide
+from feedline_protocol.ops.policies import RandAugment, RandomApply, TimmAugment, TrivialAugmentWide
 from feedline_protocol.ops.values import (
     Boxes,
     Cast,
@@ -38,7 +38,7 @@ _Resize = Resize | RandomResize | Letterbox
 _Crop = CenterCrop | CentralAspect | CentralFraction | RandomCrop | RandomResizedCrop
 _Affine = RandomHorizontalFlip | RandomVerticalFlip | RandomRotation | RandomAffine
 _Colour = ColorJitter | GaussianBlur | RandomGrayscale | RandomSolarize
-_Policy = RandomApply | RandAugment | TrivialAugmentWide
+_Policy = RandomApply | RandAugment | TimmAugment | TrivialAugmentWide
 _Mixing = RandomErasing | MixUp | CutMix | MixUpOrCutMix | SoftLabels
 _Annotation = Mask | Boxes | PerBox | SameGeometry
 _Value = Cast | Offset | Reshape | RandomRow | Noise | Text | Pad | Ragged
@@ -87,5 +87,6 @@ __all__ = [
     "SameGeometry",
     "SoftLabels",
     "Text",
+    "TimmAugment",
     "TrivialAugmentWide",
 ]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from feedline_protocol.ops.base import BaseOp
-from feedline_protocol.ops.geometry import Fill
+from feedline_protocol.ops.geometry import Colour
 from feedline_protocol.spec import TWO_ITEMS, Probability
 
 Angles = float | Annotated[tuple[float, ...], TWO_ITEMS]
@@ -37,7 +37,7 @@ class RandomRotation(BaseOp, frozen=True, tag="random_rotation"):
     degrees: Angles
     interpolation: Literal["nearest", "bilinear"] = "nearest"
     expand: bool = False
-    fill: Fill = 0
+    fill: Colour = 0
 
     def check(self) -> None:
         _check_angles(self, "degrees")
@@ -56,7 +56,7 @@ class RandomAffine(BaseOp, frozen=True, tag="random_affine"):
     shear: Angles = 0.0
     shear_y: Angles = 0.0
     interpolation: Literal["nearest", "bilinear"] = "nearest"
-    fill: Fill = 0
+    fill: Colour = 0
 
     def check(self) -> None:
         self.check_range("scale")

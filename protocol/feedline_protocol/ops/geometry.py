@@ -9,26 +9,37 @@ from feedline_protocol.spec import PositiveFloat, Probability
 
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 Fill = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Colour = Fill | Annotated[tuple[Fill, ...], msgspec.Meta(min_length=3, max_length=3)]
+"""One level for all channels, or (red, green, blue)."""
 Margin = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+CropInterpolation = Literal[Interpolation, "random"]
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
 class Resize(BaseOp, frozen=True, tag="resize"):
-    """Resize to `size`: (height, width), or the length of `side`, which keeps the aspect ratio."""
+    """Resize to `size`: (height, width), or the length of `side`, which keeps the aspect ratio.
+
+    With `keep_ratio`, `size` is a frame. The image gets the smallest size that will "cover" the
+    frame, or the largest that the frame will "contain", rounded to the nearest pixel.
+    """
 
     size: Size
     interpolation: Interpolation = "bilinear"
     side: Literal["shorter", "longer"] = "shorter"
+    keep_ratio: Literal["cover", "contain"] | None = None
 
     def check(self) -> None:
+        if self.side == "longer" and self.keep_ratio:
+            self.refuse("keep_ratio", "must be None for the longer side")
         if self.side == "longer" and not isinstance(self.size, int):
             self.refuse("size", "must be one number for the longer side")
 
 
 class CenterCrop(BaseOp, frozen=True, tag="center_crop"):
-    """Crop the centre to `size`, a square or (height, width). Smaller images get black padding."""
+    """Crop the centre to `size`, a square or (height, width). Pad smaller images with `fill`."""
 
     size: Size
+    fill: Colour = 0
 
 
 class CentralAspect(BaseOp, frozen=True, tag="central_aspect"):
@@ -47,12 +58,13 @@ class RandomResizedCrop(BaseOp, frozen=True, tag="random_resized_crop"):
     """Crop a random rectangle and resize it to `size`, a square or (height, width).
 
     `scale` bounds the crop's share of the image's area, and `ratio` its width divided by height.
+    A "random" `interpolation` is bilinear for half of the images, and bicubic for the others.
     """
 
     size: Size
     scale: tuple[Probability, Fraction] = (0.08, 1.0)
     ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
-    interpolation: Interpolation = "bilinear"
+    interpolation: CropInterpolation = "bilinear"
 
     def check(self) -> None:
         self.check_range("scale")
@@ -82,7 +94,7 @@ class RandomCrop(BaseOp, frozen=True, tag="random_crop"):
     size: Size
     padding: Margin | tuple[Margin, ...] = 0
     pad_if_needed: bool = False
-    fill: Fill = 0
+    fill: Colour = 0
     padding_mode: PaddingMode = "constant"
 
     def check(self) -> None:
@@ -107,5 +119,5 @@ class Letterbox(BaseOp, frozen=True, tag="letterbox"):
 
     size: Size
     interpolation: Interpolation = "bilinear"
-    fill: Fill = 0
+    fill: Colour = 0
     align: Literal["center", "top_left"] = "center"

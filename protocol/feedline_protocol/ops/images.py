@@ -1,17 +1,15 @@
 """Ops that load a column as an image, and that convert an image to a model's input tensor."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-import msgspec
 import numpy as np
 
 from feedline_protocol.ops.base import BaseOp, Form, Side
-from feedline_protocol.ops.geometry import Fill
+from feedline_protocol.ops.geometry import Colour
 from feedline_protocol.spec import Name, NonNegative, PositiveFloat
 
 PerChannel = float | tuple[float, ...]
 ImageLayout = Literal["CHW", "HWC"]
-_THREE_ITEMS = msgspec.Meta(min_length=3, max_length=3)
 
 
 class Decode(BaseOp, frozen=True, tag="decode"):
@@ -32,7 +30,7 @@ class Decode(BaseOp, frozen=True, tag="decode"):
     exif: bool = True
     reduced: bool = False
     value_range: tuple[float, float] | None = None
-    background: Fill | Annotated[tuple[Fill, ...], _THREE_ITEMS] | None = None
+    background: Colour | None = None
     bands: tuple[NonNegative, ...] | None = None
 
     def check(self) -> None:

@@ -20,7 +20,9 @@ class RandomErasing(BaseOp, frozen=True, tag="random_erasing"):
     """With probability `p`, overwrite a random rectangle with `value`.
 
     `scale` bounds the rectangle's share of the area, and `ratio` its height divided by width.
-    `value` is in the output's units: one number, one per channel, or "random" for N(0, 1) noise.
+    `value` is in the output's units: one number, one per channel, "random" for N(0, 1) noise, or
+    "random_colour" for one such value per channel. An erased image gets from 1 to `max_count`
+    rectangles, which share the area.
     """
 
     takes = _IMAGE_FORMS
@@ -29,7 +31,8 @@ class RandomErasing(BaseOp, frozen=True, tag="random_erasing"):
     p: Probability = 0.5
     scale: tuple[Probability, Fraction] = (0.02, 0.33)
     ratio: tuple[PositiveFloat, PositiveFloat] = (0.3, 3.3)
-    value: float | tuple[float, ...] | Literal["random"] = 0.0
+    value: float | tuple[float, ...] | Literal["random", "random_colour"] = 0.0
+    max_count: Annotated[int, msgspec.Meta(ge=1, le=16)] = 1
 
     def check(self) -> None:
         self.check_range("scale")

@@ -7,10 +7,12 @@ import msgspec
 import feedline_protocol.ops
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.ops.call import Call
+from feedline_protocol.ops.geometry import Colour, Fill
+from feedline_protocol.ops.timm_policies import parse_policy
 from feedline_protocol.spec import NonNegative, Probability
 
 Bins = Annotated[int, msgspec.Meta(ge=2, le=1000)]
-Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Level = Fill
 
 
 class RandomApply(BaseOp, frozen=True, tag="random_apply"):
@@ -46,7 +48,7 @@ class RandAugment(BaseOp, frozen=True, tag="rand_augment"):
     magnitude: NonNegative = 9
     num_magnitude_bins: Bins = 31
     interpolation: Literal["nearest", "bilinear"] = "nearest"
-    fill: Level = 0
+    fill: Colour = 0
 
     def check(self) -> None:
         bins = self.num_magnitude_bins
@@ -59,4 +61,22 @@ class TrivialAugmentWide(BaseOp, frozen=True, tag="trivial_augment_wide"):
 
     num_magnitude_bins: Bins = 31
     interpolation: Literal["nearest", "bilinear"] = "nearest"
-    fill: Level = 0
+    fill: Colour = 0
+
+
+class TimmAugment(BaseOp, frozen=True, tag="timm_augment"):
+    """Apply timm's RandAugment or AutoAugment, given as a string such as "rand-m9-mstd0.5-inc1".
+
+    A "random" `interpolation` is bilinear or bicubic, chosen for each operation. Areas that a
+    rotation, shear or translation leaves empty get the pixel value `fill`.
+    """
+
+    policy: str
+    interpolation: Literal["nearest", "bilinear", "bicubic", "random"] = "random"
+    fill: Colour = 128
+
+    def check(self) -> None:
+        try:
+            parse_policy(self.policy)
+        except ValueError as rule:
+            self.refuse("policy", str(rule))

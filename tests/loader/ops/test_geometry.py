@@ -60,6 +60,7 @@ def test_a_vertical_flip_flips_only_the_chosen_images(engine):
     [
         ops.RandomCrop((30, 21)),
         ops.RandomCrop(36, 4, fill=90),
+        ops.RandomCrop(36, 4, fill=(90, 0, 255)),
         ops.RandomCrop(5, 60, fill=7),
         ops.RandomCrop(36, (9, 14), padding_mode="edge"),
         ops.RandomCrop(40, (9, 14, 3, 20), padding_mode="reflect"),
@@ -159,7 +160,9 @@ def test_a_quarter_turn_that_expands_loses_and_gains_nothing(engine):
         assert np.array_equal(ours, np.rot90(image))
 
 
-@pytest.mark.parametrize(("interpolation", "fill"), [("nearest", 99), ("bilinear", 0)])
+@pytest.mark.parametrize(
+    ("interpolation", "fill"), [("nearest", 99), ("nearest", (9, 99, 255)), ("bilinear", 0)]
+)
 def test_affine_maps_match_torchvision(engine, interpolation, fill):
     op = ops.RandomAffine(40, (0.2, 0.1), (0.7, 1.4), 20, (5, 15), interpolation, fill)
     drawn, mode = draw_affine(op, SIZES, draws_for(4)), InterpolationMode(interpolation)

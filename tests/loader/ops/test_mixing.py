@@ -67,7 +67,7 @@ def test_random_erasing_values_are_standard_normal(photos, server):
 
 @pytest.mark.parametrize("shape", [(224, 224), (12, 300)])
 def test_erased_rectangles_are_drawn_as_torchvisions_are(shape):
-    drawn = draw_rectangles(ops.RandomErasing(1), np.tile(shape, (DRAWN, 1)), draws_for(DRAWN))
+    (drawn,) = draw_rectangles(ops.RandomErasing(1), np.tile(shape, (DRAWN, 1)), draws_for(DRAWN))
     ours = np.hstack(drawn)[drawn[1].all(axis=1)]
     torch.manual_seed(0)
     erasing, image = v2.RandomErasing(1), [torch.empty(1, *shape)]
@@ -134,7 +134,7 @@ def test_cuts_are_drawn_as_torchvisions_are():
 
 def test_the_draws_that_saved_runs_depend_on_stay_the_same():
     size = np.array([[32, 48]] * 2)
-    erased = np.hstack(draw_rectangles(ops.RandomErasing(1), size, draws_for(2)))
+    erased = np.hstack(*draw_rectangles(ops.RandomErasing(1), size, draws_for(2)))
     assert erased.tolist() == [[9, 18, 15, 5], [12, 26, 17, 10]]
     assert draw_mix_weight(0.8, draws_for(2)) == pytest.approx([0.70213104, 0.24204776])
     cuts = np.hstack(draw_cut(np.array([0.5, 0.5]), size, draws_for(2)))

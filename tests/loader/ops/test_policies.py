@@ -71,6 +71,7 @@ def test_images_smaller_than_a_filter_keep_their_flat_colour(engine, shape):
     [
         ops.RandomApply([ops.RandomHorizontalFlip(1), ops.RandomAffine(20, (0.1, 0.1))]),
         ops.RandAugment(1),
+        ops.TimmAugment("rand-m4-n1-tweights", fill=0),
     ],
 )
 def test_boxes_and_masks_follow_only_where_an_image_was_moved(op):
@@ -101,7 +102,8 @@ EVERYTHING = [
     ops.RandomGrayscale(0.2),
     ops.RandomApply([ops.GaussianBlur(5)]),
     ops.RandomSolarize(p=0.2),
-    ops.RandAugment(1),
+    ops.RandAugment(1, fill=(1, 2, 3)),
+    ops.TimmAugment("rand-n1"),
     ops.TrivialAugmentWide(interpolation="bilinear"),
     ops.Normalize(0.5, 0.25),
     ops.Layout("CHW"),
@@ -174,7 +176,7 @@ def test_all_pixel_work_stays_on_the_gpu_and_all_arguments_on_the_cpu():
         (lambda: ops.RandomApply([]), "ops must hold at least one op, but is ()"),
         (lambda: ops.RandomApply([ops.Normalize()]), "into pixels, which Normalize does not"),
         (lambda: ops.RandomApply([ops.Decode()]), "into pixels, which Decode does not"),
-        (lambda: Field("x", [*EVERYTHING, ops.ColorJitter()]), "ops[10], ColorJitter, takes"),
+        (lambda: Field("x", [*EVERYTHING, ops.ColorJitter()]), "ops[11], ColorJitter, takes"),
         (lambda: presets.simclr("x", batch_size=2, views=0), "views must be a whole number from 1"),
         (lambda: presets.simclr("x", batch_size=2, strength=3), "from 0 to 2.5, but is 3"),
     ],

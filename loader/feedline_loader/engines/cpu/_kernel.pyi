@@ -18,7 +18,7 @@ def resample(
     shift: Sequence[float] | NDArray[np.floating[Any]],
     planar: bool,
     padding: str | None = None,
-    fill: int = 0,
+    fill: int | tuple[int, ...] = 0,
     entry_points: Sequence[bytes | None] | None = None,
     exif: bool = False,
     portable: bool = False,
@@ -46,7 +46,7 @@ def resample(
     padding: "constant", "edge", "reflect" or "symmetric", which are `numpy.pad`'s modes, says what
         lies outside the windows. A box may then lie anywhere, but must be whole pixels and have
         its output's size.
-    fill: the level of constant padding.
+    fill: the level of constant padding, or one level for each of three channels.
     entry_points: from `splicing.scan`. With them, the sources are files. Each one's window is
         spliced and decoded just before it is resampled. A file is skipped, and its output is not
         written, unless it is an intact baseline JPEG that holds its window.
@@ -79,3 +79,16 @@ def blur(
     source: NDArray[np.uint8], output: NDArray[np.uint8], weights: NDArray[np.float32]
 ) -> None:
     """Filter both axes. `weights` run from the centre outwards; edges are mirrored."""
+
+def warp(
+    source: NDArray[np.uint8],
+    output: NDArray[np.uint8],
+    matrix: Sequence[float],
+    bicubic: bool,
+    fill: int | tuple[int, ...],
+) -> None:
+    """Pillow's affine `transform` with the bilinear or bicubic filter, to within one level.
+
+    `matrix` is (a, b, c, d, e, f). The output's point (x, y) shows the source's point
+    (a x + b y + c, d x + e y + f), or `fill` if that point is outside the source.
+    """

@@ -30,6 +30,18 @@ def blur(plan: ImagePlan, kernel_size: int, sigma: ArrayLike) -> None:
     plan.apply(build, host=host, sigma=per_row(plan, np.clip(sigma, _MIN_SIGMA, _MAX_SIGMA)))
 
 
+def blur_like_pillow(plan: ImagePlan, radius: Array) -> None:
+    """Pillow's GaussianBlur, for a `radius` of up to 2.
+
+    Pillow's kernel has a variance of `radius ** 2`. A sampled Gaussian has less when it is narrow,
+    so this finds the sigma that gives the same variance.
+    """
+    sigmas, distances = np.linspace(0.15, 2.1, 100), np.arange(-6, 7)
+    weights = np.exp(-0.5 * (distances / sigmas[:, None]) ** 2)
+    variances = weights @ distances**2 / weights.sum(axis=1)
+    blur(plan, len(distances), np.interp(radius**2, variances, sigmas))
+
+
 def sharpen(plan: ImagePlan, factor: ArrayLike) -> None:
     """`smoothed + factor * (image - smoothed)`, leaving the outermost pixels as they are."""
 

@@ -24,6 +24,15 @@ def solarize(plan: ImagePlan, threshold: ArrayLike) -> None:
     plan.apply(build, host=host, threshold=per_row(plan, np.ceil(threshold), np.uint8))
 
 
+def brighten_dark_half(plan: ImagePlan, amount: ArrayLike) -> None:
+    """Add `amount`, at most 128, to the levels below 128."""
+
+    def add(images: Any, amount: Any) -> Any:
+        return images + (images < 128) * amount
+
+    plan.apply(add, host=add, amount=per_row(plan, amount, np.uint8))
+
+
 def posterize(plan: ImagePlan, bits: ArrayLike) -> None:
     def keep_bits(images: Any, mask: Any) -> Any:
         return images & mask

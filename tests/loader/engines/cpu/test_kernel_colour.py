@@ -7,6 +7,7 @@ from feedline_loader.engines.cpu import _kernel
 
 RGB, GREY = np.ones((4, 5, 3), np.uint8), np.ones((4, 5, 1), np.uint8)
 CALLS = [("blend", (1, 0.5)), ("turn_hue", (0.1,)), ("blur", (np.ones(1, np.float32),))]
+CALLS.append(("warp", ((1, 0, 0, 0, 1, 0), True, 0)))
 
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
@@ -34,3 +35,10 @@ def test_images_that_do_not_fit_are_refused(name, arguments):
 def test_amounts_out_of_range_are_refused(name, source, arguments):
     with pytest.raises(ValueError, match="must"):
         getattr(_kernel, name)(source, np.zeros_like(source), *arguments)
+
+
+@pytest.mark.parametrize("shift", [np.nan, np.inf, -1e300, 2.0**32, 5])
+def test_a_warp_from_outside_the_source_gives_the_fill(shift):
+    output = np.zeros_like(RGB)
+    _kernel.warp(RGB, output, (1, 0, shift, 0, 1, 0), True, (7, 8, 9))
+    assert (output == (7, 8, 9)).all()
