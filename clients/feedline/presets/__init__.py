@@ -12,6 +12,7 @@ from feedline.presets._classification import (
 from feedline.presets._paired import paired
 from feedline.presets._simclr import simclr
 from feedline.presets._stackgan import stackgan
+from feedline.presets._timm import timm
 from feedline.presets._torchvision import from_torchvision
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "segmentation",
     "simclr",
     "stackgan",
+    "timm",
 ]

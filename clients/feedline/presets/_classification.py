@@ -7,14 +7,22 @@ from typing import Any, Literal
 import msgspec
 
 from feedline.presets._arguments import IMAGENET_MEAN, IMAGENET_STD, ImageType, SourceLike
-from feedline.presets._build import as_source, label_field, make_recipe, to_tensor
+from feedline.presets._build import (
+    as_source,
+    color_jitter_op,
+    label_field,
+    make_recipe,
+    mixing_ops,
+    resize_for_crop,
+    to_tensor,
+    training_label,
+)
 from feedline.presets._options import preset
 from feedline_protocol import ops
 from feedline_protocol.errors import FeedlineWarning, RecipeError
 from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.geometry import PaddingMode
 from feedline_protocol.ops.images import ImageLayout, PerChannel
-from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.ops.values import DType
 from feedline_protocol.recipe import Field, Recipe
 from feedline_protocol.sources import Auto, Items, ListFile, Source, Split
@@ -43,6 +51,8 @@ def imagenet_train(
     reduced_decode: bool = False,
     label_offset: int = 0,
     label_dtype: DType | None = None,
+    flip: bool | float = True,
+    color_jitter: float | tuple[float, ...] | ops.ColorJitter | None = None,
     augment: Augment | None = None,
     erase: float = 0.0,
     mixup: float = 0.0,
@@ -60,7 +70,10 @@ def imagenet_train(
     mean, std: For pixels from 0 to 1. With `dtype="uint8"`, nothing is normalized.
     exif, reduced_decode: `exif` and `reduced` of `ops.Decode`.
     label_offset, label_dtype: A number to add to the labels, and a type to cast them to.
-    augment: An augmentation policy to apply after the flip.
+    flip: Whether to mirror half of the images left to right, or the probability of doing so.
+    color_jitter: The first three or four arguments of `ops.ColorJitter`, or one number for
+    brightness, contrast and saturation.
+    augment: An augmentation policy to apply after the flip and the jitter.
     erase: The probability that `ops.RandomErasing` overwrites a rectangle of an image.
     mixup, cutmix: The alphas of MixUp and CutMix. If both are set, each batch gets one of the two.
     With mixing or `label_smoothing`, `label` holds one float32 weight per class. `num_classes`
@@ -69,13 +82,14 @@ def imagenet_train(
     steps = (
         ops.Decode(exif=exif, reduced=reduced_decode),
         ops.RandomResizedCrop(size, scale, ratio, interpolation),
-        ops.RandomHorizontalFlip(),
+        *([ops.RandomHorizontalFlip(0.5 if flip is True else flip)] if flip else []),
+        *([color_jitter_op(color_jitter)] if color_jitter else []),
         *_augment_ops(augment, interpolation),
         *to_tensor(mean, std, dtype, layout),
         *_erase_and_mix_ops(erase, mixup, cutmix),
     )
     image = Field("image", steps)
-    label = _training_label(image, label_smoothing, num_classes, label_dtype, label_offset)
+    label = training_label(image, label_smoothing, num_classes, label_dtype, label_offset)
     fields = [image, label]
     return make_recipe(source, fields, options, train=True, batch_size=batch_size, seed=seed)
 
@@ -87,6 +101,7 @@ def imagenet_eval(
     batch_size: int | None,
     size: Size = 224,
     resize: Size = 256,
+    crop_pct: float | None = None,
     mean: PerChannel = IMAGENET_MEAN,
     std: PerChannel = IMAGENET_STD,
     interpolation: Interpolation = "bilinear",
@@ -100,10 +115,15 @@ def imagenet_eval(
 ) -> Recipe:
     """For evaluation: resize the shorter side to `resize`, crop the central `size` and normalize.
 
-    Every sample appears once, in order. The other arguments are as in `imagenet_train`.
+    `crop_pct` replaces `resize` by `size / crop_pct`, rounded down, as in timm. Every sample
+    appears once, in order. The other arguments are as in `imagenet_train`.
     """
     resize_op, crop = ops.Resize(resize, interpolation), ops.CenterCrop(size)
-    if min(height_width(crop.size)) > min(height_width(resize_op.size)):
+    if crop_pct is not None:
+        if resize != 256:
+            raise RecipeError("presets.imagenet_eval: crop_pct sets resize. Give only one of them.")
+        resize_op = resize_for_crop(crop.size, crop_pct, interpolation)
+    elif min(height_width(crop.size)) > min(height_width(resize_op.size)):
         warnings.warn(
             f"size={size} is larger than resize={resize}, so images get a black border. "
             "Raise resize too.",
@@ -151,7 +171,7 @@ def cifar_train(
         *_erase_and_mix_ops(erase, mixup, cutmix),
     )
     image = Field("image", steps)
-    fields = [image, _training_label(image, label_smoothing, num_classes, label_dtype)]
+    fields = [image, training_label(image, label_smoothing, num_classes, label_dtype)]
     return make_recipe(source, fields, options, train=True, batch_size=batch_size, seed=seed)
 
 
@@ -251,22 +271,4 @@ def _augment_ops(augment: Augment | None, interpolation: Interpolation) -> tuple
 
 def _erase_and_mix_ops(erase: float, mixup: float, cutmix: float) -> list[ops.Op]:
     steps: list[ops.Op] = [ops.RandomErasing(erase)] if erase else []
-    if mixup and cutmix:
-        steps.append(ops.MixUpOrCutMix(mixup, cutmix))
-    elif mixup or cutmix:
-        steps.append(ops.MixUp(mixup) if mixup else ops.CutMix(cutmix))
-    return steps
-
-
-def _training_label(
-    image: Field, smoothing: float, num_classes: int | None, dtype: DType | None, offset: int = 0
-) -> Field:
-    """The field `label`: soft labels if `image` is mixed or there is smoothing, else plain."""
-    if not (image.has(Mixing) or smoothing):
-        return label_field(offset, dtype)
-    if dtype is not None and ops.Cast(dtype).dtype != "float32":
-        raise RecipeError(
-            "label_dtype must be 'float32' or None with mixup, cutmix or label_smoothing, which "
-            f"make soft labels, but is {dtype!r}"
-        )
-    return Field("label", (*label_field(offset).ops, ops.SoftLabels(num_classes, smoothing)))
+    return [*steps, *mixing_ops(mixup, cutmix)]

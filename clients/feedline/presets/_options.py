@@ -16,11 +16,20 @@ Arguments = ParamSpec("Arguments")
 _parameters_by_preset: dict[str, list[str]] = {}
 
 
-def preset(function: Callable[Arguments, Recipe]) -> Callable[Arguments, Recipe]:
+def preset_with(
+    *keywords: str,
+) -> Callable[[Callable[Arguments, Recipe]], Callable[Arguments, Recipe]]:
+    """Like `preset`, for a function that takes these `keywords` out of its `**` argument."""
+    return lambda function: preset(function, keywords)
+
+
+def preset(
+    function: Callable[Arguments, Recipe], more: tuple[str, ...] = ()
+) -> Callable[Arguments, Recipe]:
     """Make a preset refuse the keywords that neither it nor Recipe takes."""
     name = function.__name__
     parameters = inspect.signature(function).parameters.values()
-    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
+    named = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD] + [*more]
     known = _parameters_by_preset[name] = list(dict.fromkeys([*named, *Recipe.__struct_fields__]))
 
     @functools.wraps(function)

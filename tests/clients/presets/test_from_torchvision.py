@@ -9,7 +9,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet50_Weights
 from torchvision.transforms import InterpolationMode, v2
 
-from feedline import FeedlineWarning, Loader, RecipeError, ops, presets, sources
+from feedline import FeedlineWarning, Field, Loader, RecipeError, ops, presets, sources
 from feedline.presets._torchvision import translate
 from support.images import picture
 
@@ -82,7 +82,7 @@ NATIVE = {
     ),
     "weights": (ResNet50_Weights.DEFAULT.transforms(crop_size=24, resize_size=30), 2 * LEVEL),
     "bicubic": (v2.Resize((20, 33), 3), 2),
-    "padding v1": (v1.RandomCrop((46, 60), (1, 2, 3, 4), fill=(7, 7, 7)), 0),
+    "padding v1": (v1.RandomCrop((46, 60), (1, 2, 3, 4), fill=(7, 80, 200)), 0),
     "padding v2": (v2.RandomCrop((46, 60), (1, 2, 3, 4), padding_mode="reflect"), 0),
     "colour": (v2.Compose([v2.ColorJitter((0.7, 0.7)), v2.RandomSolarize(99, 1)]), 1),
     "grey": (v1.RandomApply([v1.Grayscale(3), v1.GaussianBlur(5, 1.5)], 1), 1),
@@ -105,7 +105,7 @@ def test_native_ops_give_torchvisions_pixels(server, folder, name):
 @pytest.mark.parametrize("angle", [7, 33, 120])
 def test_nearest_warps_move_pixels_as_pillow_does(server, folder, tv, angle):
     for transform in (
-        tv.RandomRotation((angle, angle), expand=True, fill=9),
+        tv.RandomRotation((angle, angle), expand=True, fill=(9, 99, 199)),
         tv.RandomAffine((angle, angle), scale=(0.8, 0.8), shear=(5, 5, -9, -9), fill=9),
     ):
         expected = np.stack([image for image, _ in ImageFolder(folder, transform)])
@@ -180,7 +180,7 @@ UNMATCHED = {
     "Resize (on a float tensor": [v1.ToTensor(), v1.Resize(8, BICUBIC)],
     "CenterCrop (on a float tensor": [v1.ToTensor(), v1.Normalize(MEAN, STD), v1.CenterCrop(99)],
     "ColorJitter (on a float tensor": [v1.ToTensor(), v1.ColorJitter(0.4)],
-    "RandomCrop (fill=(1, 2, 3))": [v1.RandomCrop(8, 2, fill=(1, 2, 3))],
+    "RandomCrop (fill=0.5)": [v1.RandomCrop(8, 2, fill=0.5)],
     "RandomCrop (a fill for each type)": [v2.RandomCrop(8, 2, fill={"others": 1})],
     "RandomCrop (padding is not valid": [v1.RandomCrop(8, -2)],
     "RandomCrop (padding_mode=reflect with": [v1.RandomCrop(8, 2, True, 0, "reflect")],
@@ -206,6 +206,43 @@ def test_what_does_not_match_runs_in_python_and_is_reported(reason):
     assert translation.native == ("RandomHorizontalFlip",)
     assert len(translation.in_python) == len(UNMATCHED[reason])
     assert reason in translation.describe()
+
+
+MIXED = {
+    "native tail": (
+        [v1.CenterCrop(30), v1.RandomInvert(1), v1.CenterCrop(20), v1.ToTensor()],
+        "Native: decoding, CenterCrop, CenterCrop, ToTensor. "
+        "In Python: RandomInvert (no native op).",
+    ),
+    "native tail after a tensor": (
+        [v2.ToImage(), v2.CenterCrop(30), v2.Pad(2, (1, 2, 3)), TO_FLOAT],
+        "Native: decoding, ToImage, CenterCrop, ToDtype. In Python: Pad (no native op).",
+    ),
+    "one channel": (
+        [v1.CenterCrop(30), v1.Lambda(lambda image: image.convert("L")), v1.ToTensor()],
+        "Native: decoding, CenterCrop. In Python: Lambda (your own code), ToTensor.",
+    ),
+    "after normalizing": (
+        [v1.ToTensor(), v1.CenterCrop(30), v1.Normalize(MEAN, STD), torch.flatten],
+        "Native: decoding, CenterCrop. In Python: ToTensor, Normalize, flatten (your own code).",
+    ),
+}
+
+
+@pytest.mark.slow
+def test_native_ops_and_python_together_give_torchvisions_pixels(folder):
+    """All cases are fields of one recipe, so that only one private server starts."""
+    fields, expected = [], {}
+    for name, (transforms, description) in MIXED.items():
+        transform = v1.Compose(transforms)
+        assert translate(transform).describe() == description
+        recipe = presets.from_torchvision(folder, transform, batch_size=4)
+        fields.append(Field(name, recipe.fields[0].ops, "image"))
+        expected[name] = np.stack([image for image, _ in ImageFolder(folder, transform)])
+    with Loader(recipe.replace(fields=fields)) as loader:
+        (batch,) = loader
+    for name, images in expected.items():
+        np.testing.assert_allclose(batch[name], images, atol=1e-5, strict=True, err_msg=name)
 
 
 def test_an_argument_of_a_newer_torchvision_is_not_ignored(monkeypatch):

@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
+from feedline_protocol.ops.geometry import Colour
 
 
 class NoMatch(Exception):
@@ -169,11 +170,11 @@ def _warp_filter(image: ImageState, interpolation: Any, fill: Any) -> Any:
     return mode
 
 
-def _fill_level(fill: Any) -> int:
+def _fill_colour(fill: Any) -> Colour:
     _require(not isinstance(fill, dict), "a fill for each type")
-    levels = set(np.ravel(0 if fill is None else fill).tolist())
-    _require(len(levels) == 1 and levels <= set(range(256)), f"fill={fill}")
-    return int(levels.pop())
+    values = np.ravel(0 if fill is None else fill).tolist()
+    _require(len(values) in (1, 3) and set(values) <= set(range(256)), f"fill={fill}")
+    return int(values[0]) if len(set(values)) == 1 else tuple(map(int, values))
 
 
 def _size(size: Any) -> Any:
@@ -219,7 +220,9 @@ def _random_crop(
     # v1 would mirror the first padding into the second.
     pads_twice = padding and pad_if_needed and padding_mode in ("reflect", "symmetric")
     _require(not pads_twice, f"padding_mode={padding_mode} with both padding and pad_if_needed")
-    return ops.RandomCrop(_size(size), padding or 0, pad_if_needed, _fill_level(fill), padding_mode)
+    return ops.RandomCrop(
+        _size(size), padding or 0, pad_if_needed, _fill_colour(fill), padding_mode
+    )
 
 
 @_matches("RandomHorizontalFlip")
@@ -238,7 +241,7 @@ def _rotation(
 ) -> Match:
     _require(center is None, f"center={center}")
     mode = _warp_filter(image, interpolation, fill)
-    return ops.RandomRotation(degrees, mode, expand, _fill_level(fill))
+    return ops.RandomRotation(degrees, mode, expand, _fill_colour(fill))
 
 
 @_matches("RandomAffine")
@@ -254,9 +257,9 @@ def _affine(
 ) -> Match:
     _require(center is None, f"center={center}")
     shear_x, shear_y = (shear[:2], shear[2:] or 0) if shear else (0, 0)
-    mode, level = _warp_filter(image, interpolation, fill), _fill_level(fill)
+    mode, colour = _warp_filter(image, interpolation, fill), _fill_colour(fill)
     return ops.RandomAffine(
-        degrees, translate or (0, 0), scale or (1, 1), shear_x, shear_y, mode, level
+        degrees, translate or (0, 0), scale or (1, 1), shear_x, shear_y, mode, colour
     )
 
 
@@ -299,7 +302,7 @@ def _rand_augment(
     fill: Any,
 ) -> Match:
     mode = _warp_filter(image, interpolation, fill)
-    return ops.RandAugment(num_ops, magnitude, num_magnitude_bins, mode, _fill_level(fill))
+    return ops.RandAugment(num_ops, magnitude, num_magnitude_bins, mode, _fill_colour(fill))
 
 
 @_matches("TrivialAugmentWide")
@@ -307,7 +310,7 @@ def _trivial_augment(
     image: ImageState, num_magnitude_bins: Any, interpolation: Any, fill: Any
 ) -> Match:
     mode = _warp_filter(image, interpolation, fill)
-    return ops.TrivialAugmentWide(num_magnitude_bins, mode, _fill_level(fill))
+    return ops.TrivialAugmentWide(num_magnitude_bins, mode, _fill_colour(fill))
 
 
 @_matches("RandomApply")
