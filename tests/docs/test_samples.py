@@ -13,7 +13,13 @@ from .manual import PAGES, blocks_of, compiled
 
 # One process for each framework: they take long to import, and not all can share one.
 PROCESSES = {
-    "torch": ["README.md", "docs/pytorch.md", "docs/sampling.md", "docs/transformers.md"],
+    "torch": [
+        "README.md",
+        "docs/migrating.md",
+        "docs/pytorch.md",
+        "docs/sampling.md",
+        "docs/transformers.md",
+    ],
     "tensorflow": ["docs/keras.md", "docs/tensorflow.md"],
     "mindspore": ["docs/mindspore.md"],
     "jax": ["docs/jax.md"],

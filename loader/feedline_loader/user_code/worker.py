@@ -65,12 +65,13 @@ def _is_own_file(name: str) -> bool:
 def _run_items(
     run: Run, buffer: Buffer, loaded: object, seeder: Seeder
 ) -> tuple[list[bytes], dict[int, str]]:
-    task: Callable[[Any, Any], Any] = pkgutil.resolve_name(run.task)
+    task = partial(pkgutil.resolve_name(run.task), loaded)
     buffer.used = run.used
     encode: Callable[[Any], Any] = buffer.write
     if run.combine:
-        task = partial(_with_argument, task, run.combine.argument)
-        encode = _unchanged
+        task, encode = partial(task, run.combine.argument), _unchanged
+    # The items of a combined run are small. Decoding them between samples would take longer.
+    decoded = buffer.read(run.items, copy=True) if run.combine else None
     results, errors = [], dict[int, str]()
     for index, (item, seeds) in enumerate(zip(run.items, seeder.derive(run.seeds), strict=True)):
         buffer.running_item = index
@@ -78,7 +79,8 @@ def _run_items(
             seeder.seed(seeds)
             try:
                 # The item is copied, because the user's code may change it or keep it.
-                result = encode(task(loaded, *buffer.read([item], copy=True)))
+                value = decoded[index] if decoded else buffer.read([item], copy=True)[0]
+                result = encode(task(value))
                 errors.pop(index, None)
             except BaseException as error:
                 result, errors[index] = encode(None), describe_error(error)
@@ -90,10 +92,6 @@ def _run_items(
     if run.combine:
         results = [_combine(pkgutil.resolve_name(run.combine.function), results, errors, buffer)]
     return results, errors
-
-
-def _with_argument(task: Callable[..., Any], argument: Any, loaded: object, item: Any) -> Any:
-    return task(loaded, argument, item)
 
 
 def _unchanged(value: Any) -> Any:

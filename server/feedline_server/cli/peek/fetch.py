@@ -53,6 +53,8 @@ def fetch_batch(
     recipe: Recipe, epoch: int, step: int, world_size: int, allow_ragged: bool, **options: Any
 ) -> tuple[Batch, Report]:
     """The batch, and a report with no fields or rows yet. `options` go to the `Loader`."""
+    if recipe.gives_whole_samples:
+        raise RecipeError("peek shows a recipe's fields. Add a field for each value to show.")
     batch_size = recipe.batch_size or 1
     recipe = recipe.replace(batch_size=batch_size)
     options["collate_fn"] = _collate_ragged if allow_ragged else None
