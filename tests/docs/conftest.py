@@ -43,6 +43,8 @@ def write_photos_and_lists(folder):
         (photos / f"class{label}").rename(photos / name)
     for copy in ("train", "imagenet/train"):
         shutil.copytree(photos, folder / copy)
+    shutil.make_archive(folder / "photos", "zip", folder, "photos")
+    shutil.make_archive(folder / "imagenet", "gztar", folder, "imagenet")
     shutil.copytree(photos / "cat", folder / "val/cat")
     for number, name in enumerate(("a.jpg", "b.jpg")):
         picture(number).save(folder / name)
