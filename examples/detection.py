@@ -24,7 +24,7 @@ def draw_boxes(pixels, boxes, classes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("source", help="TFRecord shards of TensorFlow's Object Detection API")
+    parser.add_argument("source", help="a COCO, YOLO or CSV file, a VOC folder, or TFRecord shards")
     parser.add_argument("picture", help="the file to write")
     parser.add_argument("--server")
     args = parser.parse_args()

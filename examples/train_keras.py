@@ -41,8 +41,7 @@ def main():
         presets.imagenet_eval(args.source, resize=args.size, **shared),
     )
     train, evaluation = (
-        feedline.keras.dataset(recipe, args.server, output=("image", "label"))
-        for recipe in recipes
+        feedline.keras.dataset(recipe, args.server, output=("image", "label")) for recipe in recipes
     )
     classes = args.classes or train.loader.num_classes
     if classes is None:

@@ -13,7 +13,7 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_DATASETS_OFFLINE="1", HF_HUB_
 DEV_FOLDERS = re.compile(r"\w+_adapter|docker|object_store")
 DEV_IMPORTS = re.compile(
     r"^(import|from) "
-    r"(albumentations|datasets|pandas|pyarrow|tensorflow|timm|torch|webdataset)",
+    r"(albumentations|datasets|pandas|pyarrow|pycocotools|tensorflow|timm|torch|webdataset)",
     re.MULTILINE,
 )
 

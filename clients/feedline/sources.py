@@ -1,8 +1,12 @@
 """The sources that a recipe can read its samples from."""
 
 from feedline_protocol.sources import (
+    COCO,
+    VOC,
+    YOLO,
     Arrays,
     Auto,
+    BoxTable,
     Dataset,
     Folder,
     Items,
@@ -16,8 +20,12 @@ from feedline_protocol.sources import (
 )
 
 __all__ = [
+    "COCO",
+    "VOC",
+    "YOLO",
     "Arrays",
     "Auto",
+    "BoxTable",
     "Dataset",
     "Folder",
     "Items",

@@ -356,7 +356,78 @@ class Dataset(BaseSource, frozen=True, tag="dataset"):
     dataset: CodeArgument
 
 
-_Unmixed = Auto | Folder | ListFile | Items | TFRecord | WebDataset | Parquet | Arrays | Dataset
+class BoxSource(BaseSource, frozen=True, kw_only=True):
+    """Images with boxes, for `presets.detection`.
+
+    Columns: `image`, `path`, `image_id`, `annotated_size`, and for each box `boxes`, `label`,
+    `iscrowd` and `difficult`. `keep_empty` keeps the images that have no boxes. `keep_classes`
+    keeps the boxes of those classes, and the images that have such a box.
+    """
+
+    keep_empty: bool = True
+
+
+class COCO(BoxSource, frozen=True, tag="coco"):
+    """A JSON file in COCO's format. Labels count the categories from 0, in the order of their ids.
+
+    `images` is the folder that the file names are relative to. `keep_crowd` keeps the boxes that
+    are flagged `iscrowd`. More columns for each box: `category_id` and `area`.
+    """
+
+    annotations: Name
+    images: Name | None = None
+    keep_crowd: bool = True
+
+
+class VOC(BoxSource, frozen=True, tag="voc"):
+    """A folder in Pascal VOC's layout, with an XML file for each image.
+
+    `image_set` names a list in ImageSets/Main, or is None for all images. `one_based` says that the
+    first pixel is 1. `keep_difficult` keeps the boxes that are flagged `difficult`.
+    """
+
+    root: Name
+    image_set: Name | None = "train"
+    one_based: bool = True
+    keep_difficult: bool = True
+
+
+class YOLO(BoxSource, frozen=True, tag="yolo"):
+    """One `part` of the data set in a YOLO YAML file. `root` replaces the file's `path`."""
+
+    path: Name
+    part: Name = "train"
+    root: Name | None = None
+
+
+class BoxTable(BoxSource, frozen=True, tag="box_table"):
+    """A table with a row for each box. An image with no boxes has a row with empty coordinates.
+
+    `box_columns` names four columns, or one that holds lists. `box_format` says what the numbers
+    are: two corners, a corner and the size, or the centre and the size. Both are detected from
+    usual headings. `label_column=()` gives all boxes one class. The other options are `ListFile`'s.
+    """
+
+    path: Name
+    root: str | None = None
+    box_columns: tuple[int | str, ...] | None = None
+    box_format: Literal["xyxy", "xywh", "cxcywh"] | None = None
+    label_column: int | str | tuple[int | str, ...] | None = None
+    path_column: int | str | None = None
+    path_template: Name | None = None
+    encoding: Name = "utf-8"
+    delimiter: Literal[",", ";", "\t", " ", "|"] | None = None
+    skip_lines: NonNegative = 0
+    header: bool | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.box_columns is not None and len(set(self.box_columns)) not in (1, 4):
+            self.refuse("box_columns", "must name one column or four")
+
+
+_Files = Auto | Folder | ListFile | Items | COCO | VOC | YOLO | BoxTable
+_Unmixed = _Files | TFRecord | WebDataset | Parquet | Arrays | Dataset
 
 
 class Mix(BaseSource, frozen=True, tag="mix"):

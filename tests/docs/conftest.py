@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from feedline import ops
+from support.boxes import WRITERS
 from support.images import encoded, picture, write_class_folders
 from support.servers import Server
 from support.tars import tar_bytes
@@ -21,6 +22,8 @@ def desk(tmp_path_factory):
     write_photos_and_lists(folder)
     write_masks(folder)
     write_records(folder)
+    for kind, write in WRITERS.items():
+        write(folder / kind)
     write_parquet(folder)
     write_tars(folder / "tars")
     return folder

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.presets._arguments import IMAGENET_MEAN, IMAGENET_STD, ImageType, SourceLike
-from feedline.presets._build import make_recipe, to_tensor, with_second_folder
+from feedline.presets._box_sources import as_box_source
+from feedline.presets._build import as_source, make_recipe, to_tensor, with_second_folder
 from feedline.presets._options import preset
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
@@ -16,6 +17,9 @@ from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.images import ImageLayout, PerChannel
 from feedline_protocol.ops.masks import MaskType
 from feedline_protocol.recipe import Field, Recipe
+from feedline_protocol.sources import BoxTable
+
+_TFRECORD_CLASSES = "image/object/class/label"
 
 
 @preset
@@ -34,8 +38,9 @@ def detection(
     layout: ImageLayout = "CHW",
     box_columns: Sequence[str] = ops.Boxes().columns,
     stored_as: Literal["fractions", "pixels"] = "fractions",
-    class_column: str = "image/object/class/label",
+    class_column: str = _TFRECORD_CLASSES,
     label_offset: int = 0,
+    exif: bool | None = None,
     **options: Any,
 ) -> Recipe:
     """Object detection: `image`, with ragged `boxes` (left, top, right, bottom) and `classes`.
@@ -45,6 +50,8 @@ def detection(
     holds their sizes before padding.
     crop_scale: The (low, high) share of the area that a random crop keeps. By default, no crop.
     train: Flip at random, shuffle, drop the last short batch and replace bad samples.
+    exif: Apply the EXIF orientation. By default only for COCO, VOC, YOLO and BoxTable sources,
+    which also give `iscrowd`, `difficult`, `image_id` and `original_size`.
     box_columns, stored_as, class_column: Where the annotations are (see `ops.Boxes`), by default as
     in the records of TensorFlow's Object Detection API. Other arguments: see `imagenet_train`.
     """
@@ -61,15 +68,29 @@ def detection(
     if train:
         geometry.append(ops.RandomHorizontalFlip())
     padding = [ops.Pad()] if size is None or keep_ratio else []
-    # Boxes refer to the stored pixels, so the EXIF orientation must be ignored.
-    image = (ops.Decode(exif=False), *geometry, *to_tensor(mean, std, dtype, layout), *padding)
+    boxes = ops.Boxes(tuple(box_columns), stored_as)
+    columns = {
+        "box_columns": None if boxes.columns == ops.Boxes().columns else boxes.columns,
+        "label_column": None if class_column == _TFRECORD_CLASSES else class_column,
+    }
+    table_options = {name: value for name, value in columns.items() if value}
+    extras = []
+    if annotated := as_box_source(as_source(source), table_options):
+        boxes = ops.Boxes(("boxes",), "pixels", size_column="annotated_size")
+        if class_column == _TFRECORD_CLASSES or isinstance(annotated, BoxTable):
+            class_column = "label"
+        extras = [Field(flag, (ops.PerBox(),)) for flag in ("iscrowd", "difficult")]
+        extras += [Field("image_id"), Field("original_size", (ops.OriginalSize(),))]
+    # Labelling tools show an image upright, whereas TFRecord's boxes refer to the stored pixels.
+    decode = ops.Decode(exif=bool(annotated) if exif is None else exif)
     offset = [ops.Offset(label_offset)] if label_offset else []
     fields = [
-        Field("image", image),
-        Field("boxes", (ops.Boxes(tuple(box_columns), stored_as),)),
+        Field("image", (decode, *geometry, *to_tensor(mean, std, dtype, layout), *padding)),
+        Field("boxes", (boxes,)),
         Field("classes", (ops.PerBox(), *offset), column=class_column, default=()),
+        *extras,
     ]
-    return make_recipe(source, fields, options, train, batch_size=batch_size)
+    return make_recipe(annotated or source, fields, options, train, batch_size=batch_size)
 
 
 @preset

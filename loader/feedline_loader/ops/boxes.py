@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline_loader.images.boxes import boxes_in_pixels
 from feedline_loader.ops.values import as_numbers
 from feedline_loader.planning.field import OpContext, value_op
 from feedline_loader.planning.image_plan import PointTransform
@@ -13,42 +14,29 @@ from feedline_protocol import ops
 from feedline_protocol.columns import Column
 from feedline_protocol.errors import SampleError
 
-# Coordinates stored as fractions of the image often exceed 1 a little. A value above this limit is
-# almost certainly in pixels, and is reported as an error.
-_MAX_FRACTION = 2
+
+@value_op(ops.OriginalSize)
+def original_size(op: ops.OriginalSize, column: Column, context: OpContext) -> Column:
+    return context.batch.plans[op.image].stored_size.copy()
 
 
 @value_op(ops.Boxes)
 def boxes(op: ops.Boxes, column: Column, context: OpContext) -> Column:
-    def read_boxes(*coordinates: Any) -> Array:
+    def read_boxes(size: list[int], *values: Any) -> Array:
         parts = [
-            np.empty(0) if values is None else as_numbers(values, repr(name)).ravel()
-            for name, values in zip(op.columns, coordinates, strict=True)
+            np.empty(0) if cell is None else as_numbers(cell, repr(name))
+            for name, cell in zip(op.columns, values, strict=False)
         ]
-        counts = [len(part) for part in parts]
-        if len(set(counts)) > 1 or sum(counts) % 4:
-            raise SampleError(f"its box columns hold {counts} values, not four for each box")
-        xyxy = np.stack(parts, axis=1).reshape(-1, 4).astype(np.float64)
-        if not (is_box := (xyxy[:, :2] <= xyxy[:, 2:]).all(axis=1)).all():
-            raise SampleError(
-                f"its box {xyxy[~is_box][0].round(4).tolist()} is not (left, top, right, bottom); "
-                "check the order of the box columns"
-            )
-        if op.stored_as == "fractions" and (xyxy > _MAX_FRACTION).any():
-            raise SampleError(
-                f"a box reaches {xyxy.max():g}, which is not a fraction of the image; "
-                'set stored_as="pixels"'
-            )
-        return xyxy
+        return boxes_in_pixels(op, parts, size, *values[len(parts) :])
 
     plan = context.batch.plans[op.image]
-    per_image = map_rows(read_boxes, *(context.batch.columns[name] for name in op.columns))
+    stored = (context.batch.columns[name] for name in op.extra_columns())
+    per_image = map_rows(read_boxes, plan.stored_size.tolist(), *stored)
     counts = [len(xyxy) for xyxy in per_image]
     image_of_box = np.repeat(np.arange(len(counts)), counts)
     # Boxes are stored as (x, y), so swap the axes: the plan's transforms take (y, x).
     corners = np.concatenate(per_image).reshape(-1, 2, 2)[:, :, ::-1]
-    size = plan.stored_size[image_of_box, None]
-    corners = np.clip(corners * size if op.stored_as == "fractions" else corners, 0, size)
+    corners = np.clip(corners, 0, plan.stored_size[image_of_box, None])
     for transform in plan.transforms():
         corners = _transform_boxes(corners, transform, image_of_box)
 

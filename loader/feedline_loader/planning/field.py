@@ -158,8 +158,8 @@ class FieldPlan:
                 self.call_stages.append(CallStage(op, key))
             else:
                 (self.call_stages[-1] if self.call_stages else self).image_ops.append((op, key))
-            if form is not Form.PIXELS and (needed := op.field_needed()):
-                self.annotation_op, self.follows = op, needed[0]
+            if isinstance(op, ops.Mask | ops.Boxes | ops.PerBox):
+                self.annotation_op, self.follows = op, op.field_needed()[0]
                 self.annotation_end = len(self.value_ops)
 
     @property

@@ -16,6 +16,10 @@ from feedline_loader.sources.arrays.source import ArraySource
 from feedline_loader.sources.auto import detect_source
 from feedline_loader.sources.base import Source, SourceContext
 from feedline_loader.sources.dataset import DatasetSource
+from feedline_loader.sources.detection.coco import open_coco
+from feedline_loader.sources.detection.table import open_box_table
+from feedline_loader.sources.detection.voc import open_voc
+from feedline_loader.sources.detection.yolo import open_yolo
 from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
 from feedline_loader.sources.listfile.source import open_list
@@ -33,6 +37,8 @@ __all__ = ["Source", "SourceContext", "open_source"]
 _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
     specs.Arrays: ArraySource,
     specs.Auto: lambda spec, context: open_source(detect_source(spec, context), context),
+    specs.BoxTable: open_box_table,
+    specs.COCO: open_coco,
     specs.Dataset: DatasetSource,
     specs.Folder: open_folder_or_archive,
     specs.Items: open_items,
@@ -40,14 +46,17 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
     specs.Mix: lambda spec, context: open_mix(spec, context, open_source),
     specs.Parquet: open_parquet,
     specs.TFRecord: TFRecordSource,
+    specs.VOC: open_voc,
     specs.WebDataset: WebDatasetSource,
+    specs.YOLO: open_yolo,
 }
 
 
 def open_source(spec: specs.Source, context: SourceContext) -> Source:
     """Open the whole data set. The caller applies `spec.split`."""
     try:
-        if spec.keep_classes:
+        # A source of boxes chooses among each image's boxes, so it applies `keep_classes` itself.
+        if spec.keep_classes and not isinstance(spec, specs.BoxSource):
             return _open_classes(spec, spec.keep_classes, context)
         return _OPENERS[type(spec)](spec, context)
     except SourceError:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from feedline_loader.sources.archive.paths import is_archive, split_archive_path
 from feedline_loader.sources.arrays.files import NUMPY
 from feedline_loader.sources.base import SourceContext
+from feedline_loader.sources.detection.coco import looks_like_coco
+from feedline_loader.sources.detection.voc import looks_like_voc
+from feedline_loader.sources.detection.yolo import looks_like_yolo
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile.source import find_metadata
 from feedline_loader.sources.parquet.format import PARQUET
@@ -39,6 +42,8 @@ _FORMATS = (
     _Format(PARQUET.matches, specs.Parquet, is_sharded=True),
     _Format(looks_like_tfrecord, specs.TFRecord, is_sharded=True),
     _Format(NUMPY.matches, specs.Arrays, is_sharded=False),
+    _Format(looks_like_coco, specs.COCO, is_sharded=False),
+    _Format(looks_like_yolo, specs.YOLO, is_sharded=False),
     _Format(is_archive, specs.Folder, is_sharded=False),
 )
 
@@ -90,6 +95,8 @@ def _detect_pattern(pattern: Path, roots: Roots) -> _SourceType:
 
 
 def _detect_folder(folder: Path, roots: Roots) -> _SourceType:
+    if looks_like_voc(folder, roots):
+        return specs.VOC
     listing = roots.listdir(folder)
     files = [name for name in listing.files if not is_junk(name)]
     others = [folder / name for name in sorted(files) if not is_image_name(name)]

@@ -9,7 +9,8 @@ from feedline_protocol.errors import SourceError
 _HEAD_BYTES = 4096
 _UNPACK = "archive. Unpack it, or convert it to zip or tar"
 _SAVE_ARRAYS = "Load it in Python, and pass its arrays to Arrays(image=..., label=...)"
-_LIST_IMAGES = "which no source reads yet. List its images in a CSV or JSON Lines file"
+# The lookahead rules out JSON Lines.
+COCO_START = rb'(?!.*\n\{)\s*\{.*"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]'
 
 # The first match wins. No pattern may match the start of a list of images.
 _KINDS = {
@@ -41,11 +42,8 @@ _KINDS = {
         "compressed with gzip, bzip2 or xz. Read a tar archive with Folder(...) or "
         "WebDataset(...), and unpack any other file"
     ),
-    # The lookahead rules out JSON Lines.
-    rb'(?!.*\n\{)\s*\{.*"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]': (
-        f"a COCO annotation file, {_LIST_IMAGES}"
-    ),
-    rb"\s*(<\?xml[^>]*>\s*)?<annotation": f"a Pascal VOC annotation file, {_LIST_IMAGES}",
+    COCO_START: "a COCO annotation file. Read it with COCO(...)",
+    rb"\s*(<\?xml[^>]*>\s*)?<annotation": "a Pascal VOC annotation. Give its folder to VOC(...)",
     rb"(?i)\s*<([!?]|html|head|body|error)": (
         "HTML or XML, perhaps from a download that failed. Fetch it again"
     ),

@@ -25,6 +25,7 @@ from feedline_protocol.ops.values import (
     Cast,
     Noise,
     Offset,
+    OriginalSize,
     Pad,
     PerBox,
     Ragged,
@@ -40,7 +41,7 @@ _Affine = RandomHorizontalFlip | RandomVerticalFlip | RandomRotation | RandomAff
 _Colour = ColorJitter | GaussianBlur | RandomGrayscale | RandomSolarize
 _Policy = RandomApply | RandAugment | TimmAugment | TrivialAugmentWide
 _Mixing = RandomErasing | MixUp | CutMix | MixUpOrCutMix | SoftLabels
-_Annotation = Mask | Boxes | PerBox | SameGeometry
+_Annotation = Mask | Boxes | PerBox | OriginalSize | SameGeometry
 _Value = Cast | Offset | Reshape | RandomRow | Noise | Text | Pad | Ragged
 
 Op = _Image | _Resize | _Crop | _Affine | _Colour | _Policy | _Mixing | _Annotation | _Value | Call
@@ -65,6 +66,7 @@ __all__ = [
     "Normalize",
     "Offset",
     "Op",
+    "OriginalSize",
     "Pad",
     "PerBox",
     "Ragged",

@@ -107,6 +107,8 @@ class Boxes(ValueOp, frozen=True, tag="boxes"):
 
     `columns` names the four coordinates in that order, or one column with four numbers per box.
     `stored_as` says whether the columns hold pixels or fractions of the image's width and height.
+    `size_column` holds the (height, width) that each sample's boxes were drawn on. An image of
+    another size is a bad sample. (1, 1) stands for fractions, and (0, 0) for an unknown size.
     Boxes are clipped to the image, and dropped if no area is left.
     """
 
@@ -121,13 +123,26 @@ class Boxes(ValueOp, frozen=True, tag="boxes"):
     )
     stored_as: Literal["fractions", "pixels"] = "fractions"
     image: Name = "image"
+    size_column: Name | None = None
 
     def check(self) -> None:
         if len(self.columns) not in (1, 4):
             self.refuse("columns", "must name one column or four")
 
     def extra_columns(self) -> tuple[str, ...]:
-        return self.columns
+        return (*self.columns, self.size_column) if self.size_column else self.columns
+
+    def field_needed(self) -> tuple[str, tuple[type[BaseOp], ...]]:
+        return self.image, (Decode, RawPixels)
+
+
+class OriginalSize(ValueOp, frozen=True, tag="original_size"):
+    """The int64 (height, width) of the field `image` as decoded, before any crop or resize."""
+
+    takes = (Form.STORED,)
+    reads_field_column = False
+
+    image: Name = "image"
 
     def field_needed(self) -> tuple[str, tuple[type[BaseOp], ...]]:
         return self.image, (Decode, RawPixels)

@@ -87,6 +87,8 @@ class Report(msgspec.Struct):
     layout: str = ""
     degraded: list[SampleProblem] = []
     """Images that are mostly lost in the conversion to 8-bit RGB."""
+    bad_boxes: list[SampleProblem] = []
+    """Boxes that are empty or reach outside their image."""
 
 
 def print_report(report: Report, limit: int) -> None:
@@ -111,6 +113,7 @@ def print_report(report: Report, limit: int) -> None:
     print_list("Exact duplicates", ["copies", "labels", "names"], duplicate_rows)
     for title, problems in (
         ("Mostly lost in decoding", report.degraded),
+        ("Empty or outside boxes", report.bad_boxes),
         ("Flawed, but decoded", report.flawed),
         ("Bad samples", report.bad),
     ):

@@ -19,6 +19,7 @@ from feedline_protocol.errors import SampleError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops import Decode, Mask, RawPixels
 from feedline_protocol.recipe import Recipe
+from feedline_server.cli.check.boxes import find_bad_boxes, find_box_ops
 from feedline_server.cli.check.labels import LabelCounter
 from feedline_server.cli.check.report import Duplicates, Report, RotatedImage, Sizes
 from feedline_server.cli.common.dataset import Dataset, SampleProblem
@@ -33,6 +34,7 @@ class _Sample:
     images: list[ImageInfo]
     digest: bytes
     label: Any
+    bad_boxes: list[str]
 
 
 class _SampleChecker:
@@ -42,6 +44,7 @@ class _SampleChecker:
         self._source = source
         self.image_ops: dict[str, Decode | RawPixels] = {}
         self.masks: dict[str, MaskValues] = {}
+        self.boxes = find_box_ops(source, recipe)
         label_column = "label"
         if recipe is None and source.require("image", optional=True):
             self.image_ops["image"] = Decode()
@@ -60,7 +63,8 @@ class _SampleChecker:
                 label_column = column
         self.label_column = label_column if source.require(label_column, optional=True) else None
         shape_columns = [column for op in self.image_ops.values() for column in op.extra_columns()]
-        wanted = [*self.image_ops, *shape_columns, *self.masks, self.label_column]
+        box_columns = [column for op in self.boxes for column in op.extra_columns()]
+        wanted = [*self.image_ops, *shape_columns, *box_columns, *self.masks, self.label_column]
         # Ask for at least one column, even an absent one, so that every record is parsed.
         self._columns = list(dict.fromkeys(filter(None, wanted))) or ["image"]
 
@@ -105,7 +109,13 @@ class _SampleChecker:
                 # Accept both orientations: a mask may be drawn before or after EXIF rotation.
                 if images and sorted(size) != sorted((images[0].height, images[0].width)):
                     raise SampleError(f"its mask is {size[1]}x{size[0]}, not the image's size")
-        return _Sample(images, digest, values[self.label_column] if self.label_column else None)
+        bad_boxes = []
+        for image, image_op in list(zip(images, self.image_ops.values(), strict=True))[:1]:
+            is_turned = isinstance(image_op, Decode) and image_op.exif and image.orientation > 4
+            size = (image.width, image.height) if is_turned else (image.height, image.width)
+            bad_boxes = [text for each in self.boxes for text in find_bad_boxes(each, values, size)]
+        label = values[self.label_column] if self.label_column else None
+        return _Sample(images, digest, label, bad_boxes)
 
 
 def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
@@ -121,6 +131,7 @@ def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
             report.bad.append(SampleProblem(id, data.name(id), sample))
             continue
         labels.add(sample.label)
+        report.bad_boxes += [SampleProblem(id, data.name(id), text) for text in sample.bad_boxes]
         if sample.digest:
             digests += sample.digest
             digest_ids.append(id)
@@ -136,6 +147,11 @@ def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
     if report.degraded:
         first, count = report.degraded[0], pluralize(len(report.degraded), "image")
         report.warnings.append(f"Decoding loses most of {count}. {first.name!r}: {first.reason}")
+    if report.bad_boxes:
+        report.warnings.append(
+            f"{len(report.bad_boxes):,} of the boxes are empty or outside their image. The loader "
+            "clips them, and drops those with no area"
+        )
     report.warnings += [text for values in checker.masks.values() for text in values.warnings()]
     report.formats = dict(formats.most_common())
     report.sizes = Sizes.of(sizes) if sizes else None

@@ -14,7 +14,7 @@ import typer
 from feedline import presets
 from feedline_protocol.errors import FeedlineError, RecipeError
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.sources import Auto, Source, Split
+from feedline_protocol.sources import Auto, ListFile, Source, Split
 
 _SOURCE_HELP = "The path of a data set in any format, or a .toml or .json recipe."
 _SET_HELP = "Set an option of the source, preset or recipe, such as root=photos. Can be repeated."
@@ -27,12 +27,15 @@ _PRESETS: dict[str, Callable[..., Recipe]] = {
 _SOURCE_TYPES: dict[str, type[Source]] = {
     kind.__struct_config__.tag: kind
     for kind in get_args(Source)
-    if "path" in kind.__struct_fields__
+    if kind.__struct_fields__[0] in ("path", "annotations", "root")
 }
 
 
 def is_recipe_file(argument: str) -> bool:
-    return argument.lower().endswith((".toml", ".json")) and not Path(argument).is_dir()
+    if not argument.lower().endswith((".toml", ".json")) or Path(argument).is_dir():
+        return False
+    # Annotations may be JSON too. A file of no known format is taken for a list.
+    return isinstance(_detect(Auto(argument)), Auto | ListFile)
 
 
 def _read_recipe(path: Path) -> Recipe:
@@ -87,10 +90,10 @@ def reject_unused(settings: dict[str, str], source: Source) -> None:
     if settings:
         source = _detect(source) if isinstance(source, Auto) else source
         kinds = _SOURCE_TYPES.values() if isinstance(source, Auto) else [type(source)]
-        known = {name for kind in kinds for name in kind.__struct_fields__}
+        known = {name for kind in kinds for name in kind.__struct_fields__[1:]}
         raise RecipeError(
             f"This source has no option {min(settings)!r}. Its options are: "
-            f"{', '.join(sorted(known - {'path'} | {'type'}))}."
+            f"{', '.join(sorted(known | {'type'}))}."
         )
 
 
@@ -135,6 +138,7 @@ def _apply_settings(source: Source, settings: dict[str, str]) -> Source:
     if isinstance(source, Auto):
         kinds = _source_types_for(settings)
         kind = kinds[0]
+        options[kind.__struct_fields__[0]] = options.pop("path")
         is_chosen = settings.pop("type", None) or kind is Auto
         if not is_chosen and type(detected := _detect(source)) in kinds:
             # The user's label_column must not conflict with a detected label_from, for example.
@@ -151,7 +155,7 @@ def _source_types_for(settings: dict[str, str]) -> list[type[Source]]:
     """The type given by `type=`, or else the types that have the most of the given options."""
     if (tag := settings.get("type")) is None:
         kinds = _SOURCE_TYPES.values()
-        counts = {kind: len(settings.keys() & kind.__struct_fields__) for kind in kinds}
+        counts = {kind: len(settings.keys() & kind.__struct_fields__[1:]) for kind in kinds}
         best = [kind for kind in kinds if counts[kind] == max(counts.values())]
         return [Auto] if Auto in best else best
     if tag.lower() not in _SOURCE_TYPES:
@@ -175,7 +179,9 @@ def _parse_option(option: msgspec.structs.FieldInfo, text: str) -> Any:
     # A literal alone is not enough: root=2024 is a string, and classes=1,2,10 a list of strings.
     string = text.replace("\\t", "\t") if option.name == "delimiter" else text
     readings = [_parse_value(text), string]
-    is_column_list = option.name == "label_column" and "," in text and readings[0] == text
+    is_column_list = (
+        option.name in ("label_column", "box_columns") and "," in text and readings[0] == text
+    )
     readings.insert(0 if is_column_list else 2, text.split(","))
     for value in readings:
         with contextlib.suppress(msgspec.ValidationError):
