@@ -95,6 +95,8 @@ def test_a_server_and_a_client_are_set_up_by_variables_alone(
     [
         ("a, b=1, *, c=2", True),
         ("a, b=1, d=0, *, e=0, c=2", True),
+        ("a=0, b=1, *, c=2", True),
+        ("a, b, *, c=2", False),
         ("a, b=1", False),
         ("a, /, b=1, *, c=2", False),
         ("a, b=0, *, c=2", False),

@@ -39,10 +39,10 @@ READ_BY_OTHER_SOURCES = {
     "a.npy": (lambda path: np.save(path, np.zeros(3)), "a NumPy array"),
     "a.npz": (lambda path: np.savez(path, x=np.zeros(3)), r"a NumPy \.npz"),
     "a.parquet": (lambda path: path.write_bytes(b"PAR1\x15\x04\x15\xe0PAR1"), "a Parquet file"),
-}
-NOT_READ = {
     "coco.json": (lambda path: path.write_text(json.dumps(COCO)), "a COCO annotation file"),
     "indented.json": (lambda path: path.write_text(json.dumps(COCO, indent=2)), "a COCO"),
+}
+NOT_READ = {
     "a.xml": (lambda path: path.write_text("<annotation>\n<folder>a</folder>"), "a Pascal VOC"),
     "data_batch_1": (lambda path: path.write_bytes(pickle.dumps({}, 2)), "a pickle"),
     "a.pt": (lambda path: write_zip(path, "a/data.pkl"), "a pickle or a PyTorch file"),
