@@ -6,6 +6,7 @@ erase on the CPU. For uint8 neither does, which is the CPU's share of the work w
 """
 
 import argparse
+import multiprocessing
 import sys
 import warnings
 from dataclasses import replace
@@ -41,6 +42,7 @@ def timm_loader(photos: str, workload: Workload) -> TimedLoader:
     from feedline_server.cli.bench.baselines.pytorch import Baseline
 
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    multiprocessing.set_start_method("fork", force=True)  # As in a training script on Linux.
     # The workers use all the cores already.
     torch.set_num_threads(1)
 
