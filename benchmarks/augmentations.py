@@ -54,9 +54,10 @@ def data_loader(name: str, workload: Workload) -> TimedLoader:
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
     class Augmenting(Baseline):
-        def _start(self, workers: int) -> None:
-            self._dataset._transform = torchvision_transform(name, workload)
-            super()._start(workers)
+        def make_loader(self, **options: Any) -> Any:
+            loader: Any = super().make_loader(**options)
+            loader.dataset._transform = torchvision_transform(name, workload)
+            return loader
 
         def next_batch(self) -> Any:
             images = super().next_batch()

@@ -17,6 +17,7 @@ import cv2
 from albumentations.pytorch import ToTensorV2
 from harness import scratch_folder
 from speed import report
+from torch.utils.data import DataLoader
 
 from feedline import FeedlineError, Field, Recipe, ops, presets
 from feedline_server.cli.bench.baselines.pytorch import Baseline
@@ -62,11 +63,11 @@ class AlbumentationsDataset:
 
 
 class AlbumentationsBaseline(Baseline):
-    def _start(self, workers: int) -> None:
+    def make_loader(self, **options: Any) -> DataLoader[Any]:
         warnings.filterwarnings("ignore", "This DataLoader will create")
         cv2.setNumThreads(0)  # As albumentations advises for a DataLoader.
-        self._dataset = AlbumentationsDataset(self._workload)
-        super()._start(workers)
+        dataset: Any = AlbumentationsDataset(self._workload)
+        return DataLoader(dataset, sampler=super().make_loader().sampler, **options)
 
 
 def meets_target(title: str, recipe: Recipe, workload: Workload, flags: argparse.Namespace) -> bool:
