@@ -3,7 +3,8 @@
 Builds the kernel with GCC in a temporary folder and feeds it odd sizes, strides, windows, boxes
 and addresses. The AVX2 and portable code must give the same bytes, and match Pillow on its filters
 and NumPy on padding. JPEG sources, some with wrong entry points or windows, must give the pixels of
-their decoded arrays or be skipped. Warps must be within one level of Pillow's.
+their decoded arrays or be skipped. Warps must be within one level of Pillow's, and sharpening and
+spreading levels must match Pillow.
 
     python benchmarks/fuzz/kernel.py --seconds 60 --seed 0
 """
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 import sanitizers
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, _imaging
+from PIL import Image, ImageEnhance, ImageOps, _imaging
 
 from feedline_loader.images.splicing import scan
 
@@ -188,9 +189,10 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     kernel.resample([file] * 3, windows, boxes, None, grey, *settings, **jpegs)
 
 
-def check_warp(kernel: ModuleType, random: np.random.Generator) -> None:
+def check_adjustments(kernel: ModuleType, random: np.random.Generator) -> None:
     (height, width), channels = random.integers(1, 80, 2), random.choice([1, 3])
-    source = random.integers(0, 256, (height, width, channels), np.uint8)
+    low, high = np.sort(random.integers(0, 256, 2))
+    source = random.integers(low, high, (height, width, channels), np.uint8, endpoint=True)
     matrix, is_bicubic = random.normal(0, [1, 1, 30, 1, 1, 30]).tolist(), random.random() < 0.5
     output = np.empty_like(source)
     kernel.warp(source, output, matrix, is_bicubic, FILL)
@@ -201,6 +203,14 @@ def check_warp(kernel: ModuleType, random: np.random.Generator) -> None:
     assert np.abs(output.astype(int) - np.atleast_3d(expected)).max() <= 1
     matrix[random.integers(6)] = random.choice([np.nan, np.inf, -1e300, 2.0**31])
     kernel.warp(source, output, matrix, is_bicubic, FILL)
+    factor = random.uniform(0, 3)
+    for function, argument, expected in (
+        (kernel.sharpen, factor, ImageEnhance.Sharpness(image).enhance(factor)),
+        (kernel.spread_levels, False, ImageOps.autocontrast(image)),
+        (kernel.spread_levels, True, ImageOps.equalize(image)),
+    ):
+        function(source, output, argument)
+        assert output.tobytes() == expected.tobytes(), (function, argument)
 
 
 def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
@@ -214,7 +224,7 @@ def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
             f"AVX2 and portable differ at {label}"
         )
         assert expected_output(case) in (None, fastest), f"Pillow or NumPy differs at {label}"
-        check_warp(kernel, np.random.default_rng([seed, count]))
+        check_adjustments(kernel, np.random.default_rng([seed, count]))
         if count % 10 == 0:
             check_jpeg(kernel, np.random.default_rng([seed, count]))
         count += 1

@@ -1,4 +1,4 @@
-/* Blend, hue rotation and blur, as plain loops that the compiler vectorizes. */
+/* Colour changes and filters, as plain loops that the compiler vectorizes. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,6 +44,60 @@ void blend_image(ImagePair pair, BlendBase base, float factor) {
     } else {
         memcpy(pair.output, pair.source, pixels);
     }
+}
+
+/* Stretches the levels that occur to the whole range. */
+static void autocontrast_table(const int64_t *counts, uint8_t *table) {
+    int low = 0, high = 255;
+    while (!counts[low]) low++;
+    while (!counts[high]) high--;
+    double scale = high > low ? 255.0 / (high - low) : 1, offset = high > low ? -low * scale : 0;
+    for (int level = low; level <= high; level++)
+        table[level] = (uint8_t)imin((int)(level * scale + offset), 255);
+}
+
+/* Gives each level an equal share of the pixels, not counting those of the highest level. */
+static void equalize_table(const int64_t *counts, int64_t pixels, uint8_t *table) {
+    int high = 255;
+    while (!counts[high]) high--;
+    int64_t share = (pixels - counts[high]) / 255, below = share / 2;
+    for (int level = 0; level <= high; below += counts[level++])
+        table[level] = (uint8_t)(share ? smaller(below / share, 255) : level);
+}
+
+void spread_levels(ImagePair pair, bool equalizes) {
+    ptrdiff_t pixels = pair.height * pair.width, length = pixels * pair.channels;
+    for (int c = 0; c < pair.channels; c++) {
+        int64_t counts[256] = {0};
+        uint8_t table[256] = {0};
+        for (ptrdiff_t i = c; i < length; i += pair.channels) counts[pair.source[i]]++;
+        if (equalizes)
+            equalize_table(counts, pixels, table);
+        else
+            autocontrast_table(counts, table);
+        for (ptrdiff_t i = c; i < length; i += pair.channels)
+            pair.output[i] = table[pair.source[i]];
+    }
+}
+
+VECTORIZED static void sharpen_row(const uint8_t *restrict row, uint8_t *restrict output,
+                                   ptrdiff_t length, int channels, float factor) {
+    const uint8_t *above = row - length, *below = row + length;
+    for (ptrdiff_t i = channels; i < length - channels; i++) {
+        /* The mean of 3 x 3 pixels, rounded, in which the centre counts five times. */
+        uint16_t sum = 6 + 4 * row[i];
+        for (int x = -1; x <= 1; x++)
+            sum += above[i + x * channels] + row[i + x * channels] + below[i + x * channels];
+        output[i] = mix(sum / 13, row[i], factor);
+    }
+}
+
+void sharpen_image(ImagePair pair, float factor) {
+    ptrdiff_t length = pair.width * pair.channels;
+    memcpy(pair.output, pair.source, pair.height * length);
+    for (ptrdiff_t y = 1; y < pair.height - 1; y++)
+        sharpen_row(pair.source + y * length, pair.output + y * length, length, pair.channels,
+                    factor);
 }
 
 /* A pixel's chroma is its largest channel value minus its smallest, and its hue is a position on a

@@ -172,6 +172,8 @@ typedef struct {
 } ImagePair;
 
 void blend_image(ImagePair pair, BlendBase base, float factor);
+void spread_levels(ImagePair pair, bool equalizes);
+void sharpen_image(ImagePair pair, float factor);
 void rotate_hue(ImagePair pair, float turn);
 /* weights[d] applies to pixels at distance d, from 0 to radius. Returns false if out of memory. */
 bool blur_image(ImagePair pair, const float *weights, ptrdiff_t radius);

@@ -361,7 +361,7 @@ static PyObject *call_load_libjpeg(PyObject *Py_UNUSED(module), PyObject *args) 
     return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(load_libjpeg(path)) : NULL;
 }
 
-/* The arguments of the functions on one image: blend, turn_hue, blur and warp. */
+/* The arguments of a function that takes one source image and one output. */
 typedef struct {
     Py_buffer source, output, weights;
     ImagePair pair;
@@ -425,6 +425,35 @@ static PyObject *call_blend(PyObject *Py_UNUSED(module), PyObject *args) {
     return release_args(&call, ok);
 }
 
+static PyObject *call_spread_levels(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *source, *output;
+    int equalizes;
+    if (!PyArg_ParseTuple(args, "OOp:spread_levels", &source, &output, &equalizes)) return NULL;
+    PairArgs call = {0};
+    bool ok = read_pair(source, output, &call);
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        spread_levels(call.pair, equalizes);
+        PyEval_RestoreThread(thread);
+    }
+    return release_args(&call, ok);
+}
+
+static PyObject *call_sharpen(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *source, *output;
+    float factor;
+    if (!PyArg_ParseTuple(args, "OOf:sharpen", &source, &output, &factor)) return NULL;
+    PairArgs call = {0};
+    bool ok = read_pair(source, output, &call) &&
+              ((factor >= 0 && factor <= 255) || REJECT("factor must be from 0 to 255"));
+    if (ok) {
+        PyThreadState *thread = PyEval_SaveThread();
+        sharpen_image(call.pair, factor);
+        PyEval_RestoreThread(thread);
+    }
+    return release_args(&call, ok);
+}
+
 static PyObject *call_turn_hue(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *source, *output;
     float turn;
@@ -482,6 +511,8 @@ static PyMethodDef methods[] = {
     {"load_libjpeg", call_load_libjpeg, METH_VARARGS, "Find libjpeg, to decode JPEG sources."},
     {"blend", call_blend, METH_VARARGS,
      "Blend an image with black, its greyscale or its mean grey level."},
+    {"spread_levels", call_spread_levels, METH_VARARGS, "Stretch or equalize each channel."},
+    {"sharpen", call_sharpen, METH_VARARGS, "Blend an image with a smoothed copy."},
     {"turn_hue", call_turn_hue, METH_VARARGS, "Rotate the hue of an RGB image."},
     {"blur", call_blur, METH_VARARGS, "Filter an image's columns and rows with the same weights."},
     {"warp", call_warp, METH_VARARGS, "Move an image's pixels by an affine map."},

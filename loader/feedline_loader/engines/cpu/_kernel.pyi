@@ -72,6 +72,12 @@ def blend(source: NDArray[np.uint8], output: NDArray[np.uint8], base: int, facto
     greyscale, and 2 for the mean of the greyscale image. `factor` is from 0 to 255.
     """
 
+def spread_levels(source: NDArray[np.uint8], output: NDArray[np.uint8], equalize: bool) -> None:
+    """Pillow's `ImageOps.equalize`, or else its `ImageOps.autocontrast`, byte for byte."""
+
+def sharpen(source: NDArray[np.uint8], output: NDArray[np.uint8], factor: float) -> None:
+    """Pillow's `ImageEnhance.Sharpness`, byte for byte. `factor` is from 0 to 255."""
+
 def turn_hue(source: NDArray[np.uint8], output: NDArray[np.uint8], turn: float) -> None:
     """Add `turn`, from -0.5 to 0.5, to the hue in HSV. The image must have three channels."""
 

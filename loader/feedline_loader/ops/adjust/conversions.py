@@ -1,6 +1,5 @@
-"""Passing values and images to and from DALI, Pillow and the C kernel."""
+"""Passing values and images to and from DALI and the C kernel."""
 
-from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from nvidia.dali import fn, math, types
-from PIL import Image
 
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Array
@@ -21,11 +19,6 @@ def per_row(plan: ImagePlan, values: ArrayLike, dtype: DTypeLike = np.float32) -
 def floor_to_uint8(levels: Any) -> Any:
     """Pillow rounds down, whereas DALI's cast rounds to the nearest level."""
     return fn.cast(math.floor(levels), dtype=types.UINT8)
-
-
-def run_pillow(function: Callable[[Image.Image], Image.Image], image: Array) -> Array:
-    result = function(Image.fromarray(image if image.shape[2] == 3 else image[:, :, 0]))
-    return np.atleast_3d(np.asarray(result))
 
 
 def run_kernel(function_name: str, image: Array, *arguments: Any) -> Array:

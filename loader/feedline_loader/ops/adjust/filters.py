@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from nvidia.dali import fn, types
-from PIL import ImageEnhance
 
-from feedline_loader.ops.adjust.conversions import floor_to_uint8, per_row, run_kernel, run_pillow
+from feedline_loader.ops.adjust.conversions import floor_to_uint8, per_row, run_kernel
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Array
 
@@ -55,7 +54,7 @@ def sharpen(plan: ImagePlan, factor: ArrayLike) -> None:
         return floor_to_uint8(images - detail + factor * detail)
 
     def host(image: Array, factor: float, *_: Array) -> Array:
-        return run_pillow(lambda picture: ImageEnhance.Sharpness(picture).enhance(factor), image)
+        return run_kernel("sharpen", image, factor)
 
     height, width = plan.size.T
     zero, one = np.zeros_like(height), np.ones_like(height)

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from nvidia.dali import fn, math, types
-from PIL import ImageOps
 
-from feedline_loader.ops.adjust.conversions import floor_to_uint8, per_row, run_pillow
+from feedline_loader.ops.adjust.conversions import floor_to_uint8, per_row, run_kernel
 from feedline_loader.planning.image_plan import ImagePlan
 from feedline_loader.planning.steps import Array
 
@@ -49,7 +48,7 @@ def autocontrast(plan: ImagePlan) -> None:
         offset, span = low * 1.0 * (span > 0), span + 255.0 * (span == 0)
         return floor_to_uint8((images - offset) * 255.0 / span)
 
-    plan.apply(build, host=lambda image: run_pillow(ImageOps.autocontrast, image))
+    plan.apply(build, host=lambda image: run_kernel("spread_levels", image, False))
 
 
 def equalize(plan: ImagePlan) -> None:
@@ -65,4 +64,4 @@ def equalize(plan: ImagePlan) -> None:
         stretch = pixels_per_level / math.max(step, 1.0) * (step > 0)
         return fn.cast(equalized * stretch + images * (step == 0), dtype=types.UINT8)
 
-    plan.apply(build, host=lambda image: run_pillow(ImageOps.equalize, image))
+    plan.apply(build, host=lambda image: run_kernel("spread_levels", image, True))

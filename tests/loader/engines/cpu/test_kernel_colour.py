@@ -7,7 +7,7 @@ from feedline_loader.engines.cpu import _kernel
 
 RGB, GREY = np.ones((4, 5, 3), np.uint8), np.ones((4, 5, 1), np.uint8)
 CALLS = [("blend", (1, 0.5)), ("turn_hue", (0.1,)), ("blur", (np.ones(1, np.float32),))]
-CALLS.append(("warp", ((1, 0, 0, 0, 1, 0), True, 0)))
+CALLS += [("warp", ((1, 0, 0, 0, 1, 0), True, 0)), ("sharpen", (2,)), ("spread_levels", (True,))]
 
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
@@ -24,6 +24,7 @@ def test_images_that_do_not_fit_are_refused(name, arguments):
     [
         ("blend", RGB, (3, 1.0)),
         ("blend", RGB, (0, np.nan)),
+        ("sharpen", RGB, (np.nan,)),
         ("turn_hue", RGB, (0.6,)),
         ("turn_hue", GREY, (0.1,)),
         ("blur", RGB, (np.zeros(0, np.float32),)),
