@@ -28,6 +28,7 @@ from feedline._iterator import Prefetcher
 from feedline._listing import Listing
 from feedline._preview.legend import Legend
 from feedline._resizing import with_image_size
+from feedline._sampling.aspect_buckets import BucketSchedule
 from feedline._sampling.order import Order
 from feedline._sampling.sampler_epoch import find_epoch_sampler, note_initial_epoch
 from feedline._sampling.schedule import RecipeSchedule, Schedule, Step
@@ -538,8 +539,14 @@ class Loader:
 
     def _make_schedule(self, order: Order, ranks: Ranks) -> Schedule:
         if self._batch_sampler is None:
-            return RecipeSchedule(self.recipe, order, ranks, self.repeat)
+            return self._recipe_schedule(self.repeat)
         return SamplerSchedule(self._batch_sampler, order, ranks, self.repeat)
+
+    def _recipe_schedule(self, repeat: int | None) -> Schedule:
+        if self.recipe.has_bucketed_batches:
+            buckets = np.frombuffer(self._dataset_info().per_sample.buckets, np.uint8)
+            return BucketSchedule(self.recipe, self._order(), buckets, self._ranks(), repeat)
+        return RecipeSchedule(self.recipe, self._order(), self._ranks(), repeat)
 
     def _make_prefetcher(self, ranks: Ranks) -> Prefetcher:
         upload = self._uploader()  # First, because it settles which GPU `_gpu_uuid` names.

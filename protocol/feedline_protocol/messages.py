@@ -126,6 +126,18 @@ class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
     """Unless 0, the most samples in the window of a recipe that sets none. It bounds memory."""
 
 
+class PerSample(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the order of some recipes needs to know about every sample."""
+
+    members: bytes = b""
+    """If a split depends on the data: a bit for each sample, most significant first, which is 0 if
+    such a split leaves the sample out."""
+    weights: bytes = b""
+    """If a column weights the samples: each sample's weight, as little-endian float64."""
+    buckets: bytes = b""
+    """With `AspectBuckets`: a byte for each sample, which is the index of its size."""
+
+
 class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the server found in a source. Equal digests and counts mean the same data."""
 
@@ -147,11 +159,7 @@ class DatasetInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """For people to read: how the server understood the data."""
     runs: tuple[Runs, ...] = ()
     """If the data may be shuffled in windows: the runs of the source, or of each in a Mix."""
-    members: bytes = b""
-    """If a split depends on the data: a bit for each sample, most significant first, which is 0 if
-    such a split leaves the sample out."""
-    weights: bytes = b""
-    """If a column weights the samples: each sample's weight, as little-endian float64."""
+    per_sample: PerSample = PerSample()
     folders: tuple[bytes, ...] = ()
     """For the source, or each in a Mix: the folder that names start from, if samples are files."""
 

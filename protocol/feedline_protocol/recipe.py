@@ -7,7 +7,7 @@ import msgspec
 from feedline_protocol.attachments import attachments
 from feedline_protocol.errors import MissingExtraError, RecipeError
 from feedline_protocol.nested import WHOLE_SAMPLE
-from feedline_protocol.ops import Call, Cast, Decode, Normalize, Op, Pad, RawPixels
+from feedline_protocol.ops import AspectBuckets, Call, Cast, Decode, Normalize, Op, Pad, RawPixels
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.sources import Dataset, Mix, Source, paths_to_sources
@@ -125,6 +125,11 @@ class Recipe(Spec, frozen=True):
         return self.has_source_weights or bool(self.sampling and self.sampling.weights)
 
     @property
+    def has_bucketed_batches(self) -> bool:
+        """Whether each batch is made from the samples of one aspect-ratio bucket."""
+        return bool(self.batch_size) and any(field.has(AspectBuckets) for field in self.fields)
+
+    @property
     def gives_whole_samples(self) -> bool:
         """Whether the only field is the sample that a `sources.Dataset` returns."""
         parts = self.source.sources if isinstance(self.source, Mix) else (self.source,)
@@ -134,6 +139,8 @@ class Recipe(Spec, frozen=True):
     def check(self) -> None:
         if self.gives_whole_samples:
             msgspec.structs.force_setattr(self, "fields", (Field(WHOLE_SAMPLE),))
+        if self.has_bucketed_batches:
+            self._check_buckets()
         if self.is_weighted and not self.shuffle:
             self.refuse("shuffle", "must be True when samples or sources have weights")
         if self.sampling and self.sampling.shuffle_window and not self.shuffle:
@@ -158,6 +165,17 @@ class Recipe(Spec, frozen=True):
             added = field.name + ("_size" if field.has(Decode, RawPixels) else "_length")
             if added in earlier:
                 raise RecipeError(f"Pad in {field.name!r} adds a field {added!r}. Rename yours.")
+
+    def _check_buckets(self) -> None:
+        if self.last_batch == "wrap":
+            self.refuse("last_batch", 'must not be "wrap" with AspectBuckets')
+        sampling = self.sampling or Sampling()
+        if self.is_weighted or sampling.repeats > 1 or sampling.epoch_size:
+            raise RecipeError(
+                "AspectBuckets needs each sample once in an epoch, so that all epochs have the "
+                "same length. Remove the weights, repeats or epoch_size. To see a source more "
+                "often, list it several times in a Mix."
+            )
 
     def replace(self, **changes: Any) -> "Recipe":
         """A validated copy with some parameters changed, as in `replace(batch_size=8)`."""

@@ -80,7 +80,7 @@ def select(
     members: bytes = b"",
     weights: bytes = b"",
 ) -> Selection:
-    """Apply a recipe's splits and subset. The other arguments are as in `DatasetInfo`."""
+    """Apply a recipe's splits and subset. The other arguments are from `DatasetInfo`."""
     selection = select_split(recipe.source, source_count, part_counts, members)
     if recipe.sampling is None:
         return selection

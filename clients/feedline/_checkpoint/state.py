@@ -9,7 +9,6 @@ import msgspec
 
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.digests import digest, released_digests
-from feedline._sampling.window import Window, find_window
 from feedline_protocol import ops
 from feedline_protocol.errors import StateError
 from feedline_protocol.messages import Count, DatasetInfo
@@ -17,6 +16,7 @@ from feedline_protocol.ops.base import Size
 from feedline_protocol.recipe import Field, Recipe
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.sources import Mix, Split
+from feedline_protocol.window import Window, find_window
 
 STATE_VERSION = 1
 # To keep a state under 1 KB, the fields beyond these limits share one digest.
@@ -26,6 +26,7 @@ MAX_NAME_JSON_LENGTH = 26
 _OTHER_CLASSES = "the data set differs in its class names"
 _OTHER_MEMBERS = "the data set differs in the values that the split is made from"
 _OTHER_WEIGHTS = "the data set differs in the column that holds the weights"
+_OTHER_BUCKETS = "the data set differs in its images' aspect ratios, or in which are readable"
 # Release 231d092 ignores `RunIdentity.window`. This suffix of `sampling` makes it refuse the state.
 _IN_WINDOWS = " in windows"
 
@@ -55,11 +56,17 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
     """A digest of the samples that a stratified, grouped or stable split has chosen."""
     weights: str = ""
     """A digest of the column that weights the samples."""
+    buckets: str = ""
+    """A digest of the samples' aspect-ratio buckets, if the batches are made from them."""
+    batch_size: int = 0
+    """Only with buckets, because no other order depends on it."""
 
     @classmethod
     def from_recipe(cls, recipe: Recipe, data: DatasetInfo, has_sampler: bool) -> "RunIdentity":
         split, sampling = recipe.source.split, _sampling_parts(recipe)
         window = None if has_sampler else find_window(recipe, data)
+        per_sample = data.per_sample
+        is_bucketed = recipe.has_bucketed_batches and not has_sampler
         return cls(
             samples=data.source_count,
             listing=data.listing_digest,
@@ -73,8 +80,10 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
             classes=digest(data.classes) if data.classes else "",
             window=window.size if window else 0,
             runs=_runs_digest(window) if window else "",
-            members=_bytes_digest([data.members]) if data.members else "",
-            weights=_bytes_digest([data.weights]) if data.weights else "",
+            members=_bytes_digest([per_sample.members]) if per_sample.members else "",
+            weights=_bytes_digest([per_sample.weights]) if per_sample.weights else "",
+            buckets=_bytes_digest([per_sample.buckets]) if is_bucketed else "",
+            batch_size=(recipe.batch_size or 0) * is_bucketed,
         )
 
     def differences(self, other: "RunIdentity", here: str, there: str) -> list[str]:
@@ -100,6 +109,13 @@ class RunIdentity(msgspec.Struct, frozen=True, omit_defaults=True):
         names = sorted(self.fields.keys() | other.fields.keys())
         if changed := [name for name in names if self.fields.get(name) != other.fields.get(name)]:
             found.append(f"the recipe differs in the field(s) {', '.join(changed)}")
+        if not found and self.batch_size != other.batch_size:
+            found.append(
+                f"batch_size is {other.batch_size or None} {there} and {self.batch_size or None} "
+                f"{here}, and with AspectBuckets it can change only between epochs"
+            )
+        if not found and self.buckets != other.buckets:
+            found.append(_OTHER_BUCKETS)
         return found
 
     def with_current_digests(self, recipe: Recipe) -> "RunIdentity":
@@ -127,10 +143,13 @@ def data_differences(mine: DatasetInfo, theirs: DatasetInfo, here: str, there: s
         return ["the data set differs in the contents of its files or columns"]
     if mine.classes and theirs.classes and mine.classes != theirs.classes:
         return [_OTHER_CLASSES]
-    if mine.members != theirs.members:
+    own, other = mine.per_sample, theirs.per_sample
+    if own.members != other.members:
         return [_OTHER_MEMBERS]
-    if mine.weights and theirs.weights and mine.weights != theirs.weights:
+    if own.weights and other.weights and own.weights != other.weights:
         return [_OTHER_WEIGHTS]
+    if own.buckets and other.buckets and own.buckets != other.buckets:
+        return [_OTHER_BUCKETS]
     return []
 
 
@@ -208,6 +227,8 @@ def read_state(
         saved = msgspec.convert(state, _State)
     except msgspec.ValidationError as error:
         raise StateError(f"This is not what a loader's state_dict() returned: {error}.") from None
+    if saved.ended or not saved.used:
+        saved.identity = msgspec.structs.replace(saved.identity, batch_size=identity.batch_size)
     stored = saved.identity.with_current_digests(recipe) if strict else identity
     if differences := identity.differences(stored, "now", "in the state"):
         raise StateError(

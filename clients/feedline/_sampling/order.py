@@ -4,13 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._sampling.weighted import WeightedSampler
-from feedline._sampling.window import WindowedPermutation, find_window
+from feedline._sampling.window import WindowedPermutation
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.messages import DatasetInfo
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sampling import Sampling
 from feedline_protocol.selection import select
+from feedline_protocol.window import find_window
 
 # Rows are computed and cached in blocks: a block takes barely longer than one batch. For the same
 # reason a block spans several epochs if they are short.
@@ -31,9 +32,8 @@ class Order:
     """Maps an epoch and a position to a sample id. Any position can be computed directly."""
 
     def __init__(self, recipe: Recipe, info: DatasetInfo) -> None:
-        self.selection = select(
-            recipe, info.source_count, info.part_counts, info.members, info.weights
-        )
+        members, weights = info.per_sample.members, info.per_sample.weights
+        self.selection = select(recipe, info.source_count, info.part_counts, members, weights)
         self._sampling = recipe.sampling or Sampling()
         self.count = self._sampling.epoch_size or self.selection.count
         repeats = self._sampling.repeats

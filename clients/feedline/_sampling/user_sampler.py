@@ -81,6 +81,11 @@ def as_batch_sampler(
         return batch_sampler
     if batch_sampler is not None:
         raise RecipeError("Pass sampler= or batch_sampler=, not both.")
+    if recipe.has_bucketed_batches:
+        raise RecipeError(
+            "A sampler's batches would mix the sizes of AspectBuckets. Remove the sampler: the "
+            "loader shuffles and shards by itself."
+        )
     return BatchedSampler(sampler, recipe)
 
 

@@ -32,7 +32,7 @@ class WeightedSampler:
             strata = self._groups if recipe.has_source_weights else classes
             self._weights = (labels != NO_LABEL) / np.bincount(strata)[strata]
         elif sampling.weights is not None:
-            self._weights = sample_weights(sampling, info.weights)[ids]
+            self._weights = sample_weights(sampling, info.per_sample.weights)[ids]
             # Scaled by a power of two, which is exact, so that the sum cannot overflow.
             self._weights = np.ldexp(self._weights, -np.frexp(self._weights.max())[1])
         if isinstance(recipe.source, Mix) and recipe.source.weights:

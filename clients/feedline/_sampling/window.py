@@ -7,57 +7,14 @@ from start to end, and a window mixes several runs however long they are.
 Saved states depend on this order, so neither the algorithm nor its constants may change.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 
 from feedline_protocol.keyed import Ids, Words, key_of, mix, permute
-from feedline_protocol.messages import DatasetInfo
-from feedline_protocol.recipe import Recipe
-
-DEFAULT_WINDOW = 10_000
+from feedline_protocol.window import Storage, Window
 
 _STREAMS = 16
 # A server that reads whole runs holds one in memory for each stream, so it gets fewer streams.
 _STREAMS_OF_WHOLE_RUNS = 4
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How one source is stored. A `Mix` has one of these for each of its sources."""
-
-    bounds: Ids
-    """The first id of each run, and then the end of the last run."""
-    sizes: Ids
-    """The number of samples stored in each run, with any that `keep_classes` leaves out."""
-    reads_whole_runs: bool
-    is_windowed: bool
-    """False for a source that is shuffled completely, beside others in a `Mix` that are not."""
-
-
-@dataclass(frozen=True)
-class Window:
-    size: int
-    sources: Sequence[Storage]
-
-
-def find_window(recipe: Recipe, info: DatasetInfo) -> Window | None:
-    """The window that the recipe is shuffled in. None if it is shuffled completely, or not."""
-    requested = recipe.sampling.shuffle_window if recipe.sampling else None
-    if not recipe.shuffle or not info.runs or requested == 0:
-        return None
-    sources, first, stored = [], 0, 0
-    for runs, count in zip(info.runs, info.part_counts or (info.source_count,), strict=True):
-        bounds = first + np.append(np.frombuffer(runs.starts, "<i8"), count)
-        is_windowed = bool(requested) or runs.are_read_whole
-        sizes = np.frombuffer(runs.sizes, "<i8") if runs.sizes else np.diff(bounds)
-        sources.append(Storage(bounds, sizes, runs.are_read_whole, is_windowed))
-        first += count
-        stored += int(sizes.sum()) * is_windowed
-    limits = filter(None, (runs.max_default_window for runs in info.runs))
-    size = requested or min([DEFAULT_WINDOW, *limits])
-    return Window(size, sources) if size < stored else None
 
 
 class WindowedPermutation:
@@ -103,7 +60,7 @@ class WindowedPermutation:
 
     def _block_starts(self, windows: Ids) -> Ids:
         """For each window and each stream, the offset of the window's block in the stream."""
-        return windows[:, None] * self._lengths // self._windows
+        return np.asarray(windows[:, None] * self._lengths // self._windows)
 
 
 class _Streams:
@@ -143,7 +100,7 @@ class _Streams:
         chosen = self._is_shuffled[runs]
         keys = mix(~self._key, runs[chosen])
         offsets[chosen] = _permute_each(offsets[chosen], self._lengths[runs[chosen]], keys)
-        return self._firsts[runs] + offsets
+        return np.asarray(self._firsts[runs] + offsets)
 
 
 def _permute_each(positions: Ids, sizes: Ids, keys: Words) -> Ids:

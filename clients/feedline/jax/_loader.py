@@ -84,8 +84,14 @@ class Loader(feedline.Loader):
                 f"The sharding splits this process's batch into {shards} parts, so batch_size must "
                 f"be a multiple of {shards}, but is {self.recipe.batch_size}."
             )
+        is_bucketed = self.recipe.has_bucketed_batches
+        if is_bucketed and self.world_size > 1 and not self.device.is_fully_addressable:
+            raise RecipeError(
+                "With AspectBuckets the processes' batches differ in size, so they cannot form "
+                "one array. Pass a sharding over this process's own devices."
+            )
         epochs = {"partial": 1, "wrap": self.repeat or 0}.get(last_batch, 0)
-        if epochs * self.num_samples % (size * self.world_size):
+        if epochs and (is_bucketed or epochs * self.num_samples % (size * self.world_size)):
             raise RecipeError(
                 f"With last_batch={last_batch!r} the last batch is short, and may not split evenly "
                 'over the devices. Use last_batch="pad" and the batch\'s mask, or "drop".'

@@ -12,7 +12,6 @@ import feedline
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.passes import PassTracker
 from feedline._distributed.ranks import Ranks
-from feedline._sampling.schedule import RecipeSchedule
 from feedline._stats import ErrorBudget, Stats
 from feedline_protocol.errors import StateError
 
@@ -57,8 +56,7 @@ class SharedLoader(feedline.Loader):
     def steps_in(self, epochs: int) -> int:
         if self._batch_sampler is not None:
             return epochs * len(self)
-        schedule = RecipeSchedule(self.recipe, self._order(), self._ranks(), epochs)
-        return schedule.remaining_steps(Cursor.start_of(0)) or 0
+        return self._recipe_schedule(epochs).remaining_steps(Cursor.start_of(0)) or 0
 
     def tracked_pass(self, repeat: int | None) -> Iterator[Any]:
         self.set_repeat(repeat)

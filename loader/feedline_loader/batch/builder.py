@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 import feedline_loader.ops  # noqa: F401 (registers the function of every op)
 from feedline_loader.batch.bad_samples import RecoveringRunner, Substitutes
@@ -91,14 +92,16 @@ class BatchBuilder:
         limits: DataLimits,
         selection: Selection | None = None,
         programs: Mapping[Call, Program] | None = None,
+        buckets: NDArray[np.uint8] | None = None,
     ) -> None:
-        """`selection` is needed if the recipe's samples depend on the source's columns, and
-        `programs` if the recipe has a Call."""
+        """`selection` is needed if the recipe's samples depend on the source's columns,
+        `programs` if the recipe has a Call, and each sample's bucket if it has AspectBuckets."""
         self._recipe = recipe
         self._source = source
         self._engine = engine
         self._limits = limits
         self._programs = programs or {}
+        self._buckets = buckets
         self._selection = selection or select(recipe, source.count, source.part_counts)
         self._fields: list[FieldPlan] = []
         self._source_columns: list[str] = []
@@ -239,7 +242,9 @@ class BatchBuilder:
         ids, seconds = pending.substitutes.ids, pending.seconds
         draws = self._draws(pending)
         try:
-            batch = self._run_fields(stored, len(ids), draws, allocate, seconds, compact)
+            # A substitute gets the bucket of the sample that it replaces, and so the batch's size.
+            requested = pending.rows[:, 2]
+            batch = self._run_fields(stored, requested, draws, allocate, seconds, compact)
         except BadRows as failure:
             pending.substitutes.replace(failure.reasons)
             pending.stored = replace(stored, errors=failure.reasons)
@@ -270,12 +275,13 @@ class BatchBuilder:
         seconds = defaultdict[str, float](float)
         if (stored := self._reader.read(ids, draws, seconds)).errors:
             raise BadRows(stored.errors)
-        return self._run_fields(stored, len(ids), draws, allocate, seconds)
+        # As in a real batch, all the rows get one sample's bucket.
+        return self._run_fields(stored, np.full_like(ids, ids[0]), draws, allocate, seconds)
 
     def _run_fields(
         self,
         stored: Rows,
-        count: int,
+        requested: Ids,
         draws: Draws,
         allocate: Allocate,
         seconds: dict[str, float],
@@ -287,6 +293,8 @@ class BatchBuilder:
         batch.deferred = {name: DeferredEdits() for name in compact if name in self._edited}
         as_uint8 = [name for name in compact if self._finishers[name].finishing]
         batch.programs = self._programs
+        batch.buckets = None if self._buckets is None else self._buckets[requested]
+        count = len(requested)
         with _timed(seconds, "plan", batch):
             jobs = self._plan_jobs(batch, stored.image_sizes, draws, as_uint8)
             self._check_limits([view for job in jobs for view in job.views.values()], count)
@@ -327,7 +335,8 @@ class BatchBuilder:
         for field in self._fields:
             if field.column and field.decode_op:
                 job = jobs[field.column, field.decode_op]
-                plan = batch.plans[field.name] = field.plan(job.sizes, draws, batch.plans)
+                plan = field.plan(job.sizes, draws, batch.plans, batch.buckets)
+                batch.plans[field.name] = plan
                 self._limits.check_pixels(plan.max_canvas_pixels)
                 job.views[field.name] = plan.view(field.name in compact and not field.call_stages)
         return list(jobs.values())

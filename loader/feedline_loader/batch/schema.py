@@ -21,6 +21,7 @@ from feedline_protocol.framing import sendable, text_of
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import DatasetInfo, FieldSpec
 from feedline_protocol.nested import is_nested
+from feedline_protocol.ops import AspectBuckets, Mask, SameGeometry
 from feedline_protocol.recipe import Recipe
 
 _SURVEY_SAMPLES = 16
@@ -75,8 +76,11 @@ class Schema:
             for field in fields
             if field.may_be_scalar and _has_one_value_per_row(survey.outputs[field.name])
         }
+        bucketed = _bucketed_fields(fields)
         varying = {
-            field.name: survey.size_axes(field.name) for field in fields if field.size_varies
+            field.name: survey.size_axes(field.name)
+            for field in fields
+            if field.size_varies or field.name in bucketed
         }
         self._specs = tuple(
             _describe(name, column, ragged=name in self._ragged, varying=varying.get(name, ()))
@@ -105,6 +109,17 @@ class Schema:
             part_counts=source.part_counts,
             layout=sendable(source.layout),
         )
+
+
+def _bucketed_fields(fields: Sequence[FieldPlan]) -> set[str]:
+    """The images and masks whose size depends on the batch's aspect-ratio bucket."""
+    names: set[str] = set()
+    for field in fields:
+        for op in field.spec.ops:
+            follows = isinstance(op, Mask | SameGeometry) and op.image in names
+            if follows or isinstance(op, AspectBuckets):
+                names.add(field.name)
+    return names
 
 
 def _describe(name: str, column: Column, *, ragged: bool, varying: tuple[int, ...]) -> FieldSpec:

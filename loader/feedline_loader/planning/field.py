@@ -64,6 +64,8 @@ class BatchContext:
     deferred: dict[str, DeferredEdits] = field(default_factory=dict)
     """The fields whose edits are recorded instead of applied."""
     programs: Mapping[ops.Call, Program] = field(default_factory=dict)
+    buckets: NDArray[np.uint8] | None = None
+    """With `AspectBuckets`: the index of each row's size."""
     code_seconds: float = 0.0
     """The time spent waiting for the users' functions."""
 
@@ -169,11 +171,16 @@ class FieldPlan:
         return self.decode_op is not None and only_edits
 
     def plan(
-        self, sizes: Sizes, draws: Draws, earlier: dict[str, ImagePlan] | None = None
+        self,
+        sizes: Sizes,
+        draws: Draws,
+        earlier: dict[str, ImagePlan] | None = None,
+        buckets: NDArray[np.uint8] | None = None,
     ) -> ImagePlan:
         """Plan the image ops for one batch, whose images have the given stored sizes."""
         assert self.decode_op is not None
         plan = ImagePlan(sizes, self.decode_op.channels, earlier)
+        plan.buckets = buckets
         self.add_ops(plan, self.image_ops, draws)
         return plan
 

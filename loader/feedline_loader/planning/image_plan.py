@@ -60,6 +60,8 @@ class ImagePlan:
         self.min_size = (1, 1)
         """A lower bound on `size` that holds for every batch. All batches must have the same steps,
         so an op may choose its steps from `min_size`, but not from `size`."""
+        self.buckets: NDArray[np.uint8] | None = None
+        """With `AspectBuckets`: the index of each row's size."""
         self.channels = channels
         self.output_format = OutputFormat.uint8(channels)
         self.max_canvas_pixels = 0

@@ -1,6 +1,7 @@
 """The ops that a Field can list, as parameters only. `feedline_loader` implements them."""
 
 from feedline_protocol.ops.affine import RandomAffine, RandomRotation
+from feedline_protocol.ops.aspect_buckets import AspectBuckets, aspect_sizes
 from feedline_protocol.ops.call import Call
 from feedline_protocol.ops.colour import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline_protocol.ops.geometry import (
@@ -35,7 +36,7 @@ from feedline_protocol.ops.values import (
 )
 
 _Image = Decode | RawPixels | Normalize | Layout
-_Resize = Resize | RandomResize | Letterbox
+_Resize = Resize | RandomResize | Letterbox | AspectBuckets
 _Crop = CenterCrop | CentralAspect | CentralFraction | RandomCrop | RandomResizedCrop
 _Affine = RandomHorizontalFlip | RandomVerticalFlip | RandomRotation | RandomAffine
 _Colour = ColorJitter | GaussianBlur | RandomGrayscale | RandomSolarize
@@ -47,6 +48,7 @@ _Value = Cast | Offset | Reshape | RandomRow | Noise | Text | Pad | Ragged
 Op = _Image | _Resize | _Crop | _Affine | _Colour | _Policy | _Mixing | _Annotation | _Value | Call
 
 __all__ = [
+    "AspectBuckets",
     "Boxes",
     "Call",
     "Cast",
@@ -91,4 +93,5 @@ __all__ = [
     "Text",
     "TimmAugment",
     "TrivialAugmentWide",
+    "aspect_sizes",
 ]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 import feedline_protocol.ops
+from feedline_protocol.ops.aspect_buckets import AspectBuckets
 from feedline_protocol.ops.base import BaseOp, Form
 from feedline_protocol.ops.call import Call
 from feedline_protocol.ops.geometry import Colour, Fill
@@ -32,6 +33,8 @@ class RandomApply(BaseOp, frozen=True, tag="random_apply"):
                 )
             if isinstance(op, Call):
                 self.refuse("ops", "must not hold a Call; let its function draw the chance")
+            if isinstance(op, AspectBuckets):
+                self.refuse("ops", "must not hold AspectBuckets, which every image needs")
             if Form.PIXELS not in op.takes or op.form_after(Form.PIXELS) is not Form.PIXELS:
                 name = type(op).__name__
                 self.refuse("ops", f"must each turn pixels into pixels, which {name} does not")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from feedline_loader.batch.aspect_buckets import assign_buckets
 from feedline_loader.batch.builder import BatchBuilder
 from feedline_loader.engines.base import Engine
 from feedline_loader.ops.call import load_calls
@@ -213,9 +214,9 @@ class Catalog:
         selection = select(
             recipe, source.count, source.part_counts, sampling.members, sampling.weights
         )
-        limits = self._context.limits
-        builder = BatchBuilder(recipe, source, self._engine, limits, selection, programs)
-        info = sampling.added_to(builder.info)
+        limits, buckets = self._context.limits, assign_buckets(reader, recipe)
+        builder = BatchBuilder(recipe, source, self._engine, limits, selection, programs, buckets)
+        info = sampling.added_to(builder.info, b"" if buckets is None else buckets.tobytes())
         builder.info = msgspec.structs.replace(
             info,
             warnings=(*info.warnings, *shared.cache_warnings),

@@ -13,7 +13,7 @@ import train_jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import feedline
-from feedline import BatchError, Field, Recipe, RecipeError, presets, sources
+from feedline import BatchError, Field, Recipe, RecipeError, ops, presets, sources
 from feedline.jax import Loader
 from support.batches import fingerprints, ids_of, labels_only
 from support.habits import check_habits
@@ -91,6 +91,9 @@ def test_batches_that_would_not_split_are_refused_at_once(photos, server):
     short = labels_only(photos, 21, batch_size=4, last_batch="partial")
     with pytest.raises(RecipeError, match='last_batch="pad"'):
         len(Loader(short, server, sharding=BY_ROWS))
+    image = Field("image", [ops.Decode(), ops.AspectBuckets([(8, 16), (16, 8)])])
+    with pytest.raises(RecipeError, match='last_batch="pad"'):
+        len(Loader(Recipe(photos, [image], batch_size=4), server, sharding=BY_ROWS))
     with Loader(short.replace(last_batch="pad"), server, sharding=BY_ROWS) as loader:
         assert sorted(ids_of(loader)) == list(range(21))
 

@@ -9,7 +9,7 @@ from feedline_loader.sources.sampling.splits import find_members
 from feedline_loader.sources.sampling.values import LABEL, WEIGHT, ValueReader
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.framing import encode_rows, sendable
-from feedline_protocol.messages import DatasetInfo, Runs
+from feedline_protocol.messages import DatasetInfo, PerSample, Runs
 from feedline_protocol.sampling import Sampling
 
 
@@ -22,9 +22,14 @@ class SamplingInfo(msgspec.Struct, frozen=True):
     runs: tuple[Runs, ...]
     warnings: tuple[str, ...]
 
-    def added_to(self, info: DatasetInfo) -> DatasetInfo:
-        fields = msgspec.structs.asdict(self) | {"warnings": (*info.warnings, *self.warnings)}
-        return msgspec.structs.replace(info, **fields)
+    def added_to(self, info: DatasetInfo, buckets: bytes = b"") -> DatasetInfo:
+        return msgspec.structs.replace(
+            info,
+            labels=self.labels,
+            runs=self.runs,
+            per_sample=PerSample(self.members, self.weights, buckets),
+            warnings=(*info.warnings, *self.warnings),
+        )
 
 
 def read_sampling_info(reader: ValueReader, sampling: Sampling | None) -> SamplingInfo:

@@ -59,6 +59,9 @@ class Subset(Source):
         subset.whole = self.whole.with_window(size)
         return subset
 
+    def image_paths(self, ids: Ids) -> list[str] | None:
+        return self.whole.image_paths(self.ids[ids])
+
     def shard_paths(self) -> list[Path]:
         return self.whole.shard_paths()
 

@@ -50,7 +50,7 @@ class FeedlineLoader(TimedLoader):
         self._key = target.key
         self._field = recipe.fields[0].name
         # An endless stream of full batches, like the baselines.
-        recipe = recipe.replace(last_batch="wrap")
+        recipe = recipe.replace(last_batch="drop" if recipe.has_bucketed_batches else "wrap")
         self._loaders = [
             self.loader_class(
                 recipe,

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from feedline import Batch, Field, Loader, Recipe, ops
-from feedline._sampling.sharding import ShardPlan
 from feedline_protocol.columns import stack_rows
 from feedline_protocol.errors import FeedlineWarning, RecipeError, SourceError
 from feedline_protocol.sources import Source
@@ -63,8 +62,8 @@ def fetch_batch(
         if not -steps <= step < steps:
             raise RecipeError(f"--step is {step}, but an epoch has only steps 0 to {steps - 1}.")
         step %= steps
-        plan = ShardPlan(samples, batch_size, world_size, recipe.last_batch)
-        loader.load_state_dict({**loader.state_dict(), "used": plan.used_after(step)})
+        cursor = loader._start().schedule.cursor_after(epoch * steps + step)
+        loader.load_state_dict({**loader.state_dict(), "used": cursor.used})
         batch = next(iter(loader))
         batch.epoch = epoch
         size, layout = len(batch.ids), loader._dataset_info().layout
