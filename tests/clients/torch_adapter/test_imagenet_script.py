@@ -5,8 +5,10 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 from support.images import write_learnable_folders
 from support.shared import REPOSITORY
@@ -30,7 +32,10 @@ def test_only_the_import_names_feedline():
 
 
 @pytest.mark.slow
-def test_alone(folder, server, monkeypatch, capsys):
+def test_alone(folder, server, monkeypatch, capsys, request):
+    # On a busy machine, PyTorch's threads spend seconds spinning.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     monkeypatch.setenv("FEEDLINE_SERVER", server)
     monkeypatch.setattr(sys, "argv", [str(SCRIPT), str(folder), *FLAGS])
     runpy.run_path(str(SCRIPT), run_name="__main__")
