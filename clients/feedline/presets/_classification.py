@@ -82,7 +82,7 @@ def imagenet_train(
     steps = (
         ops.Decode(exif=exif, reduced=reduced_decode),
         ops.RandomResizedCrop(size, scale, ratio, interpolation),
-        *([ops.RandomHorizontalFlip(0.5 if flip is True else flip)] if flip else []),
+        *_flip_ops(flip),
         *([color_jitter_op(color_jitter)] if color_jitter else []),
         *_augment_ops(augment, interpolation),
         *to_tensor(mean, std, dtype, layout),
@@ -253,6 +253,12 @@ def _with_split(source: Source, split: Split, root: str | os.PathLike[str] | Non
     kind = Items if isinstance(source, Items) else ListFile
     settings["root"] = root
     return kind(**settings)
+
+
+def _flip_ops(flip: bool | float) -> list[ops.Op]:
+    # A configuration file may spell True as 1.
+    is_true = flip == 1 and not isinstance(flip, float)
+    return [ops.RandomHorizontalFlip(0.5 if is_true else flip)] if flip else []
 
 
 def _augment_ops(augment: Augment | None, interpolation: Interpolation) -> tuple[ops.Op, ...]:

@@ -1,6 +1,6 @@
 """The preset that does what timm's `create_transform` and `Mixup` do."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -42,6 +42,11 @@ _MIXUP_ALIASES = {"mixup": "mixup_alpha", "cutmix": "cutmix_alpha"}
 
 class TimmTransform(Spec, frozen=True):
     """The arguments of `create_transform`, with its defaults."""
+
+    _rules: ClassVar = {
+        "train_crop_mode": "must be 'rrc', 'rkrc', 'rkrr' or None",
+        "crop_mode": "must be 'center', 'squash', 'border' or None",
+    }
 
     input_size: Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=3)] = 224
     is_training: bool = False

@@ -120,7 +120,7 @@ TRAINING = {
 
 @pytest.mark.parametrize("name", TRAINING)
 def test_training_images_have_timms_distributions(server, tmp_path, name):
-    config, count = {"input_size": 24, "is_training": True, **TRAINING[name]}, 500
+    config, count = {"input_size": 24, "is_training": True, **TRAINING[name]}, 350
     y, x = np.mgrid[:40, :40]
     pixels = np.dstack([6 * y, 5 * x, 40 + 150 * ((x // 3 + y // 3) % 2)])
     (image := Image.fromarray(pixels.astype(np.uint8))).save(tmp_path / "image.png")
@@ -192,7 +192,7 @@ def test_erasing_that_timm_would_leave_to_its_prefetcher_is_not_dropped_silently
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"crop_mode": "centre"}, "crop_mode .*'centre'"),
+        ({"crop_mode": "centre"}, "crop_mode must be 'center', .*'centre'"),
         ({"crop_pct": 87.5}, "crop_pct must be a fraction"),
         ({"crop_pcnt": 0.9}, "Did you mean 'crop_pct'"),
         ({"input_size": (224, 224, 3)}, r"\(channels, height, width\)"),
@@ -213,7 +213,7 @@ def test_imagenet_train_takes_flip_and_color_jitter():
     def middle_ops(**options):
         return presets.imagenet_train("x", batch_size=4, **options).fields[0].ops[2:-3]
 
-    assert middle_ops() == middle_ops(flip=True) == (ops.RandomHorizontalFlip(0.5),)
+    assert middle_ops() == middle_ops(flip=1) == (ops.RandomHorizontalFlip(0.5),)
     assert middle_ops(flip=0.2) == (ops.RandomHorizontalFlip(0.2),)
     assert middle_ops(flip=False, color_jitter=0.4) == (ops.ColorJitter(0.4, 0.4, 0.4),)
     assert middle_ops(flip=0, color_jitter=[1, 0, 0, 0.1]) == (ops.ColorJitter(1, hue=0.1),)

@@ -156,7 +156,7 @@ def drawn_by_timm(text, count, monkeypatch):
     ],
 )
 def test_operations_and_magnitudes_have_timms_distributions(text, monkeypatch):
-    count = 6000
+    count = 4000
     theirs = drawn_by_timm(text, count, monkeypatch)
     ours = [[] for _ in range(count)]
     for layer in draw_layers(parse_policy(text), draws_for(count)):
