@@ -17,7 +17,7 @@ from feedline_protocol.ops.base import Interpolation, Size, height_width
 from feedline_protocol.ops.images import ImageLayout, PerChannel
 from feedline_protocol.ops.masks import MaskType
 from feedline_protocol.recipe import Field, Recipe
-from feedline_protocol.sources import BoxTable
+from feedline_protocol.sources import BoxTable, Mix
 
 _TFRECORD_CLASSES = "image/object/class/label"
 
@@ -80,7 +80,9 @@ def detection(
         if class_column == _TFRECORD_CLASSES or isinstance(annotated, BoxTable):
             class_column = "label"
         extras = [Field(flag, (ops.PerBox(),)) for flag in ("iscrowd", "difficult")]
-        extras += [Field("image_id"), Field("original_size", (ops.OriginalSize(),))]
+        # In a Mix, one source's ids may be numbers and another's text, which cannot share a batch.
+        extras.append(Field("image_id", column="path" if isinstance(annotated, Mix) else None))
+        extras.append(Field("original_size", (ops.OriginalSize(),)))
     # Labelling tools show an image upright, whereas TFRecord's boxes refer to the stored pixels.
     decode = ops.Decode(exif=bool(annotated) if exif is None else exif)
     offset = [ops.Offset(label_offset)] if label_offset else []

@@ -9,7 +9,7 @@ from typing import ParamSpec
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.sampling import Sampling
-from feedline_protocol.sources import Folder, ListFile, TFRecord
+from feedline_protocol.sources import COCO, VOC, YOLO, BoxTable, Folder, ListFile, TFRecord
 
 Arguments = ParamSpec("Arguments")
 
@@ -45,7 +45,7 @@ def preset(
 
 
 def _remedy(keyword: str, known: list[str]) -> str:
-    for kind in (Folder, ListFile, TFRecord):
+    for kind in (Folder, ListFile, TFRecord, COCO, VOC, YOLO, BoxTable):
         if keyword in kind.__struct_fields__:
             return (
                 "It is an option of the source. Instead of a path, pass a source such as "

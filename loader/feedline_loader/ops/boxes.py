@@ -40,10 +40,12 @@ def boxes(op: ops.Boxes, column: Column, context: OpContext) -> Column:
     for transform in plan.transforms():
         corners = _transform_boxes(corners, transform, image_of_box)
 
+    # Round first, or a sliver could be delivered with no area, which torchvision's models refuse.
+    corners = corners.astype(np.float32)
     ends = np.cumsum(counts)[:-1]
     kept = np.split((corners[:, 1] > corners[:, 0]).all(axis=1), ends)
     context.batch.kept_boxes[context.field] = kept
-    transformed = np.split(corners[:, :, ::-1].reshape(-1, 4).astype(np.float32), ends)
+    transformed = np.split(corners[:, :, ::-1].reshape(-1, 4), ends)
     return [xyxy[keep] for xyxy, keep in zip(transformed, kept, strict=True)]
 
 

@@ -2,20 +2,19 @@
 
 import numpy as np
 
+from feedline_loader.images.pairs import check_sizes
 from feedline_loader.ops.affine import warp
 from feedline_loader.ops.geometry import pad
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import image_op
 from feedline_loader.planning.image_plan import ImagePlan, PointTransform
-from feedline_loader.planning.steps import Sizes
-from feedline_loader.row_errors import reject_rows
 from feedline_protocol import ops
 
 
 @image_op(ops.SameGeometry)
 def same_geometry(op: ops.SameGeometry, plan: ImagePlan, draws: Draws) -> None:
     other = plan.earlier[op.image]
-    _check_sizes(op, plan.size, other.stored_size)
+    check_sizes(op, plan.size, other.stored_size)
     # A small image is usually made by rounding down, which drops the last rows and columns.
     plan.crop(plan.broadcast(0), other.stored_size * op.scale)
     for transform in other.transforms():
@@ -41,19 +40,3 @@ def _repeat(op: ops.SameGeometry, transform: PointTransform, plan: ImagePlan) ->
         case "warp":
             is_nearest = (op.interpolation or transform.interpolation) == "nearest"
             warp(plan, matrices, "nearest" if is_nearest else "bilinear", op.fill, size)
-
-
-def _check_sizes(op: ops.SameGeometry, size: Sizes, other: Sizes) -> None:
-    def explain(row: int) -> str:
-        (height, width), (other_height, other_width) = size[row], other[row]
-        problem = (
-            f"the image paired with {op.image!r} is {height} x {width}, which is not {op.scale} "
-            f"times {other_height} x {other_width}"
-        )
-        if (factor := height // other_height) and (size[row] // factor == other[row]).all():
-            return f"{problem}; set scale={factor}"
-        if height < other_height and width < other_width:
-            return f"{problem}; give the geometry to the smaller image, and let the larger follow"
-        return problem
-
-    reject_rows((size // op.scale != other).any(axis=1), explain)

@@ -11,6 +11,7 @@ from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.detection.index import (
     Annotations,
     Versions,
+    first_existing,
     read_annotation_file,
     to_corners,
 )
@@ -91,7 +92,7 @@ def _find_images(path: Path, roots: Roots) -> Path:
     part, top = path.stem.rpartition("_")[2], path.parent.parent
     in_own_folder = path.parent.name.lower() == "annotations"
     candidates = [top / part, top / "images" / part, top / "images"] if in_own_folder else []
-    return next(filter(roots.is_folder, candidates), path.parent)
+    return first_existing(candidates, roots) or path.parent
 
 
 def _convert(found: _File, title: str) -> Annotations:

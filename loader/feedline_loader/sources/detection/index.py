@@ -1,8 +1,9 @@
 """The boxes of all images, in the one form that every annotation format is read into."""
 
+import contextlib
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.columns import StoredColumn, store_columns
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index
 from feedline_loader.sources.files.labels import Labels, encode_class_names
+from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.versions import FileVersion, version_before_reading
-from feedline_protocol.errors import SampleError, SourceError
+from feedline_protocol.errors import AccessError, SampleError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.sources import BaseSource
 
@@ -123,6 +125,15 @@ def to_corners(boxes: NDArray[np.float64], box_format: str) -> NDArray[np.float6
     sides = boxes[:, 2:]
     start = boxes[:, :2] - sides / 2 if box_format == "cxcywh" else boxes[:, :2]
     return np.concatenate([start, start + sides], axis=1)
+
+
+def first_existing(guesses: Iterable[Path], roots: Roots) -> Path | None:
+    """A guess that leads outside the roots is passed over, as if nothing were there."""
+    for path in guesses:
+        with contextlib.suppress(AccessError):
+            if roots.exists(path):
+                return path
+    return None
 
 
 def read_annotation_file(path: Path, context: SourceContext, versions: Versions) -> bytes:

@@ -26,7 +26,7 @@ def parse_files(
         except FileNotFoundError:
             versions[bytes(path)] = MISSING
             return None
-        except (SampleError, ValueError) as error:
+        except (SampleError, ValueError, OverflowError) as error:
             return f"its annotation file {path.name!r} is wrong: {error}"
 
     results: list[T | str | None] = []

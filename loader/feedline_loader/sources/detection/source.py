@@ -12,9 +12,9 @@ from feedline_loader.sources.files.index import FileIndex, cached_index
 from feedline_loader.sources.files.source import FileSource
 from feedline_protocol.errors import SampleError, SourceError
 from feedline_protocol.keyed import Ids
-from feedline_protocol.sources import BoxSource
+from feedline_protocol.sources import COCO, BoxSource
 
-_VERSION = 1
+_VERSION = 2
 """Part of the cache key. Increase it when the reading of any format changes."""
 
 
@@ -36,22 +36,15 @@ class DetectionSource(FileSource):
             versions: Versions = {}
             try:
                 return read(scan_context, versions).index(title, spec, spec.keep_empty, versions)
-            except SampleError as error:
+            except (SampleError, OverflowError) as error:
                 raise SourceError(f"{title}: {error}") from None
 
         unsplit = msgspec.structs.replace(spec, split=None)
         index = cached_index(scan_context, f"boxes {_VERSION} {title} {folder} {unsplit!r}", build)
+        self._folder_option = "images" if isinstance(spec, COCO) else "root"
         super().__init__(title, context.roots.resolve(folder), index, context, trees, snapshot)
         self._columns.remove(PROBLEM)
         self.layout = index.metadata.layout
-
-    def require(self, column: str, *, optional: bool = False) -> bool:
-        if column.startswith("image/object/") and not optional:
-            raise SourceError(
-                f"{self._title} has no column {column!r}, which is one of TFRecord's. Give "
-                "presets.detection a COCO, VOC, YOLO or BoxTable source instead of a bare path"
-            )
-        return super().require(column, optional=optional)
 
     def read(self, ids: Ids, columns: Sequence[str]) -> Rows:
         rows = super().read(ids, columns)

@@ -17,6 +17,7 @@ from feedline_loader.sources.detection.index import (
 from feedline_loader.sources.detection.per_image import parse_files
 from feedline_loader.sources.detection.source import DetectionSource
 from feedline_loader.sources.files.folder_tree import StorageTree
+from feedline_loader.sources.files.labels import class_name_warnings
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
@@ -34,6 +35,7 @@ class _Object(NamedTuple):
 class _File(NamedTuple):
     size: tuple[int, int]
     objects: list[_Object]
+    image_name: str = ""
 
 
 def looks_like_voc(folder: Path, roots: Roots) -> bool:
@@ -67,11 +69,19 @@ def open_voc(spec: VOC, context: SourceContext) -> DetectionSource:
             if spec.image_set is None
             else _read_set(root, spec.image_set, context, versions)
         )
-        names = {stem: name for stem, name in stems(images) if is_image_name(name)}
+        names: dict[str, list[str]] = {}
+        for stem, name in stems(images):
+            if is_image_name(name):
+                names.setdefault(stem, []).append(name)
         if names.keys().isdisjoint(ids):
             raise SourceError(f"{title}: {str(images)!r} has no image with an XML file's name")
-        annotations = _convert(ids, files, spec, title)
-        annotations.paths = [names.get(id, f"{id}.jpg") for id in ids]
+        annotations = _convert(ids, files, names, spec, title)
+        others = [name for id in names.keys() - ids for name in names[id]]
+        if others and spec.image_set is None:
+            annotations.warnings.append(
+                f"{title}: {len(others):,} image(s) have no XML file and are left out, such as "
+                f"{min(others)!r}. An image without objects needs a file that lists none"
+            )
         return annotations
 
     return DetectionSource(spec, title, images, context, read, [xml_folder, images])
@@ -134,11 +144,15 @@ def _parse(content: bytes) -> _File:
         for each in top.iterfind("object")
     ]
     height, width = (int(float(text(top, f"size/{side}", "0"))) for side in ("height", "width"))
-    return _File((height, width), objects)
+    return _File((height, width), objects, top.findtext("filename", "").strip())
 
 
 def _convert(
-    ids: list[str], files: dict[str, _File | str | None], spec: VOC, title: str
+    ids: list[str],
+    files: dict[str, _File | str | None],
+    image_names: dict[str, list[str]],
+    spec: VOC,
+    title: str,
 ) -> Annotations:
     parsed = {id: file for id, file in files.items() if isinstance(file, _File)}
     classes = sorted({each.name for file in parsed.values() for each in file.objects})
@@ -146,7 +160,16 @@ def _convert(
     used = [parsed.get(id, _File(UNKNOWN_SIZE, [])) for id in ids]
     objects = [each for file in used for each in file.objects]
     boxes = np.array([each.corners for each in objects], np.float64).reshape(-1, 4)
-    warnings = []
+    paths, problems = [], {}
+    for row, (id, file) in enumerate(zip(ids, used, strict=True)):
+        # <filename> is often out of date, so it only chooses among images with the same stem.
+        names = image_names.get(id, [f"{id}.jpg"])
+        paths.append(file.image_name if file.image_name in names else names[0])
+        if id not in parsed:
+            problems[row] = str(files.get(id) or f"its annotation file '{id}.xml' does not exist")
+        elif len(names) > 1 and file.image_name not in names:
+            problems[row] = f"'{id}.xml' may be for any of {names}; name one in its <filename>"
+    warnings = class_name_warnings(classes) if not spec.classes else []
     if spec.one_based:
         if (boxes[:, :2] == 0).any():
             warnings.append(
@@ -156,7 +179,7 @@ def _convert(
         boxes[:, :2] -= boxes[:, :2] >= 1
     return Annotations(
         layout=f"Pascal VOC, with pixels counted from {int(spec.one_based)}.",
-        paths=[],
+        paths=paths,
         image_ids=ids,
         sizes=[file.size for file in used],
         image_of_box=np.repeat(np.arange(len(ids)), [len(file.objects) for file in used]),
@@ -164,11 +187,7 @@ def _convert(
         labels=[labels[each.name] for each in objects],
         classes=classes,
         per_box={"difficult": np.array([each.is_difficult for each in objects], bool)},
-        problems={
-            row: str(files.get(id) or f"its annotation file '{id}.xml' does not exist")
-            for row, id in enumerate(ids)
-            if id not in parsed
-        },
+        problems=problems,
         warnings=warnings,
         left_out_flag=None if spec.keep_difficult else "difficult",
     )

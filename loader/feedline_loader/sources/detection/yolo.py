@@ -1,6 +1,7 @@
 """YOLO: a YAML file that names the parts and the classes, and a text file for each image."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,14 @@ from feedline_loader.sources.detection.index import (
     FRACTIONS,
     Annotations,
     Versions,
+    first_existing,
     read_annotation_file,
 )
 from feedline_loader.sources.detection.per_image import parse_files
 from feedline_loader.sources.detection.source import DetectionSource
 from feedline_loader.sources.files.folder_tree import StorageTree
 from feedline_loader.sources.files.names import is_image_name, is_junk
+from feedline_loader.storage.object_store.urls import BucketPath, as_path, is_url
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import YOLO
@@ -42,24 +45,31 @@ def open_yolo(spec: YOLO, context: SourceContext) -> DetectionSource:
         config = yaml.load(read_annotation_file(path, context, own_version), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise SourceError(f"{title} is not valid YAML: {error}") from None
-    if not isinstance(config, dict) or "names" not in config:
+    if not isinstance(config, dict) or config.keys().isdisjoint(("names", "nc")):
         raise SourceError(f"{title} has no `names`. It must list the classes, and a `train` folder")
-    classes = _class_names(config["names"], title)
+    config = {name: value for name, value in config.items() if value not in ("", "null", "~")}
+    classes = _class_names(config, title)
     given = config.get(spec.part) or []
     entries = [given] if isinstance(given, str) else given
     if not entries or not all(isinstance(entry, str) for entry in entries):
         parts = [name for name, value in config.items() if value and name not in _SETTINGS]
         raise SourceError(f"{title} has no part {spec.part!r}. Pass one of {parts} as part")
-    folder = _find_root(spec, path, str(config.get("path") or ""), entries[0], context)
-    if folder is None:
-        raise SourceError(
-            f"{title}: {entries[0]!r} was not found. Pass the folder it is in as root="
-        )
-    places = [_place(folder, entry, roots) for entry in entries]
+    folders = _likely_roots(spec, path, str(config.get("path", "")), context)
+    folder = next((each for each in folders if _place(each, entries[0], roots)), folders[0])
+    places = []
+    for entry in entries:
+        if (place := _place(folder, entry, roots)) is None:
+            roots.resolve(folder)  # Raises if the roots are the cause.
+            raise SourceError(
+                f"{title}: {entry!r} is not in {str(folder)!r}. Pass the folder it is in as root="
+            )
+        places.append(place)
 
     def read(context: SourceContext, versions: Versions) -> Annotations:
         versions |= own_version
-        images = [image for place in places for image in _list_images(place, context, versions)]
+        images = [
+            image for place in places for image in _list_images(place, folder, context, versions)
+        ]
         parse = partial(_parse, num_classes=len(classes), has_keypoints="kpt_shape" in config)
         files = parse_files([*map(_label_path, images)], parse, context, versions)
         if images and spec.part != "test" and all(file is None for file in files):
@@ -84,7 +94,10 @@ def open_yolo(spec: YOLO, context: SourceContext) -> DetectionSource:
     return DetectionSource(spec, title, folder, context, read, [folder])
 
 
-def _class_names(names: Any, title: str) -> list[str]:
+def _class_names(config: dict[str, Any], title: str) -> list[str]:
+    names = config.get("names")
+    if names is None and re.fullmatch("[0-9]{1,5}", str(config.get("nc"))):
+        names = list(map(str, range(int(config["nc"]))))
     if isinstance(names, dict):
         names = [names.get(str(label)) for label in range(len(names))]
     if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
@@ -92,32 +105,33 @@ def _class_names(names: Any, title: str) -> list[str]:
     return names
 
 
-def _find_root(
-    spec: YOLO, path: Path, stated: str, entry: str, context: SourceContext
-) -> Path | None:
-    """Ultralytics resolves `path` against a folder in its settings, so look in likely places."""
+def _likely_roots(spec: YOLO, path: Path, stated: str, context: SourceContext) -> list[Path]:
+    """Ultralytics resolves `path` against a folder in its settings, which is unknown here."""
     if spec.root is not None:
-        candidates = [context.locate(spec.root)]
-    else:
-        candidates = (
-            [path.parent / stated, context.locate(stated), path.parent] if stated else [path.parent]
-        )
-    folders = (Path(os.path.normpath(folder)) for folder in candidates)
-    return next((f for f in folders if context.roots.exists(_place(f, entry, context.roots))), None)
+        return [context.locate(spec.root)]
+    return [_join(path.parent, stated), *[context.locate(stated)] * bool(stated), path.parent]
 
 
-def _place(folder: Path, entry: str, roots: Roots) -> Path:
+def _join(folder: Path, name: str) -> Path:
+    """Without `..`, so that an image's label file and name do not depend on how it was reached."""
+    path = as_path(name) if is_url(name) else folder / name.replace("\\", "/")
+    return (BucketPath if is_url(path) else Path)(os.path.normpath(path))
+
+
+def _place(folder: Path, entry: str, roots: Roots) -> Path | None:
     """Roboflow writes ../train/images for a folder that is beside the YAML file."""
-    place = Path(os.path.normpath(folder / entry))
-    return place if roots.exists(place) else folder / entry.removeprefix("../")
+    return first_existing((_join(folder, e) for e in (entry, entry.removeprefix("../"))), roots)
 
 
-def _list_images(place: Path, context: SourceContext, versions: Versions) -> Iterator[Path]:
-    """The images under a folder, or those that a text file lists."""
+def _list_images(
+    place: Path, root: Path, context: SourceContext, versions: Versions
+) -> Iterator[Path]:
+    """The images under a folder, or those that a text file lists from its own folder or `root`."""
     if not context.roots.is_folder(place):
         lines = os.fsdecode(read_annotation_file(place, context, versions)).splitlines()
-        names = (line.strip().replace("\\", "/") for line in lines)
-        yield from (place.parent / name for name in names if name)
+        names = list(filter(None, map(str.strip, lines)))
+        is_beside = first_existing((_join(place.parent, n) for n in names[:10]), context.roots)
+        yield from (_join(place.parent if is_beside else root, name) for name in names)
         return
     tree = StorageTree(place, context.roots, versions)
     pending, seen = [""], set()
@@ -128,15 +142,15 @@ def _list_images(place: Path, context: SourceContext, versions: Versions) -> Ite
         listing = tree.listdir(folder)
         if outside := [name for name in listing.outside if not is_junk(name)]:
             raise context.roots.access_error(place / folder / min(outside))
-        names = (name for name in sorted(listing.files) if is_image_name(name))
-        yield from (place / folder / name for name in names if not is_junk(name))
+        files = filter(is_image_name, sorted(listing.files))
+        yield from (place / folder / name for name in files if not is_junk(name))
         children = sorted(listing.folders, reverse=True)
         pending += [os.path.join(folder, name) for name in children if not is_junk(name)]
 
 
 def _label_path(image: Path) -> Path:
     """The last folder named `images` becomes `labels`. With none, the file is beside the image."""
-    return Path("/labels/".join(str(image).rsplit("/images/", 1))).with_suffix(".txt")
+    return as_path("/labels/".join(str(image).rsplit("/images/", 1))).with_suffix(".txt")
 
 
 def _parse(content: bytes, num_classes: int, has_keypoints: bool) -> NDArray[np.float64]:

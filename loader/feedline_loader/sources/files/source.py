@@ -19,6 +19,7 @@ from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.versions import are_unchanged
 from feedline_protocol.errors import AccessError, SourceError
 from feedline_protocol.keyed import Ids
+from feedline_protocol.ops import Boxes
 
 PROBED_PATHS = 100
 """How many of the first paths of a list file or `Items` are checked. At least one must exist."""
@@ -39,6 +40,8 @@ _MISSING_COLUMN_HINTS = {
     "label": ". For labels, put the images in one folder per class, or list them with labels. "
     "A ListFile takes label_column=, or label_from='folder'",
     "mask": ". For masks, add a column of their paths to a list file, or pass masks=",
+    Boxes().columns[0]: ". Only TFRecord has it. For annotation files, give presets.detection a "
+    "source such as COCO(...), VOC(...), YOLO(...) or BoxTable(...)",
 }
 
 
@@ -54,6 +57,9 @@ class FileSource(Source):
     `title` names the source in messages, and `folder` is the real path that relative names start
     from. `trees` are the folders that were scanned for the index; `snapshot` has their listings.
     """
+
+    _folder_option = "root"
+    """The option that sets `folder`, for messages."""
 
     def __init__(
         self,
@@ -177,13 +183,14 @@ class FileSource(Source):
         names = self.names(np.arange(min(self.count, PROBED_PATHS)))
         if any(file_size(roots, self._full_path(name)) >= 0 for name in names):
             return
-        hint = "Pass root= with the folder that the paths are relative to"
+        option = self._folder_option
+        hint = f"Pass {option}= with the folder that the paths are relative to"
         if not is_image_name(display_name(names[0])):
             hint += ", or for a list of ids a path_template= such as 'train/{0}.jpg'"
         if names[0].startswith(ABSOLUTE_PREFIXES):
-            hint = "Correct the paths, or make them relative and pass root= with their folder"
+            hint = f"Correct the paths, or make them relative and pass {option}= with their folder"
         elif is_file(roots, base / os.fsdecode(names[0])):
-            hint = f"The paths are relative to {str(base)!r}: pass root={str(base)!r}"
+            hint = f"The paths are relative to {str(base)!r}: pass {option}={str(base)!r}"
         raise SourceError(
             f"{self._title}: none of the first {len(names)} paths is a file. "
             f"{display_name(names[0])!r} was looked for at "

@@ -10,6 +10,9 @@ from feedline_server.cli.common import inputs, terminal
 def check(
     source: inputs.SourceArgument,
     settings: inputs.Settings = None,
+    preset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Read the data as this preset does.")
+    ] = None,
     strict: Annotated[
         bool,
         typer.Option(
@@ -29,8 +32,12 @@ def check(
 
     with terminal.exit_on_error(as_json), terminal.progress_bar() as show:
         options = inputs.parse_settings(settings)
-        spec, recipe = inputs.parse_source(source, options)
-        inputs.reject_unused(options, spec)
+        if preset is None:
+            spec, recipe = inputs.parse_source(source, options)
+            inputs.reject_unused(options, spec)
+        else:
+            recipe = inputs.preset_recipe(preset, source, options, batch_size=2)  # MixUp needs 2.
+            spec = recipe.source
         with open_dataset(spec, show, keep_damaged=True) as data:
             report = scan_dataset(data, recipe)
     if as_json:

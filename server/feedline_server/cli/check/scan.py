@@ -11,13 +11,14 @@ import numpy as np
 from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.inspection import ImageInfo, inspect_image
 from feedline_loader.images.masks import MaskValues
+from feedline_loader.images.pairs import check_sizes
 from feedline_loader.images.pillow import decode_mask
 from feedline_loader.limits import DataLimits
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source
 from feedline_protocol.errors import SampleError, SourceError
 from feedline_protocol.keyed import Ids
-from feedline_protocol.ops import Decode, Mask, RawPixels
+from feedline_protocol.ops import Decode, Mask, RawPixels, SameGeometry
 from feedline_protocol.recipe import Recipe
 from feedline_server.cli.check.boxes import find_bad_boxes, find_box_ops
 from feedline_server.cli.check.labels import LabelCounter
@@ -45,6 +46,7 @@ class _SampleChecker:
         self.image_ops: dict[str, Decode | RawPixels] = {}
         self.masks: dict[str, MaskValues] = {}
         self.boxes = find_box_ops(source, recipe)
+        self._pairs = _find_pairs(recipe) if recipe else []
         label_column = "label"
         if recipe is None and source.require("image", optional=True):
             self.image_ops["image"] = Decode()
@@ -109,13 +111,36 @@ class _SampleChecker:
                 # Accept both orientations: a mask may be drawn before or after EXIF rotation.
                 if images and sorted(size) != sorted((images[0].height, images[0].width)):
                     raise SampleError(f"its mask is {size[1]}x{size[0]}, not the image's size")
-        bad_boxes = []
-        for image, image_op in list(zip(images, self.image_ops.values(), strict=True))[:1]:
-            is_turned = isinstance(image_op, Decode) and image_op.exif and image.orientation > 4
-            size = (image.width, image.height) if is_turned else (image.height, image.width)
-            bad_boxes = [text for each in self.boxes for text in find_bad_boxes(each, values, size)]
+        sizes: dict[str | None, tuple[int, int]] = {
+            column: _decoded_size(image, op)
+            for (column, op), image in zip(self.image_ops.items(), images, strict=True)
+        }
+        for pair, own, followed in self._pairs:
+            check_sizes(pair, np.array([sizes[own]]), np.array([sizes[followed]]))
+        bad_boxes = [
+            text
+            for size in list(sizes.values())[:1]
+            for each in self.boxes
+            for text in find_bad_boxes(each, values, size)
+        ]
         label = values[self.label_column] if self.label_column else None
         return _Sample(images, digest, label, bad_boxes)
+
+
+def _find_pairs(recipe: Recipe) -> list[tuple[SameGeometry, str | None, str | None]]:
+    """Each SameGeometry op, its field's column, and the column of the field that it follows."""
+    columns = {field.name: field.source_column() for field in recipe.fields}
+    return [
+        (op, columns[field.name], columns[op.image])
+        for field in recipe.fields
+        for op in field.ops
+        if isinstance(op, SameGeometry)
+    ]
+
+
+def _decoded_size(image: ImageInfo, op: Decode | RawPixels) -> tuple[int, int]:
+    is_turned = isinstance(op, Decode) and op.exif and image.orientation > 4
+    return (image.width, image.height) if is_turned else (image.height, image.width)
 
 
 def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
@@ -152,6 +177,8 @@ def scan_dataset(data: Dataset, recipe: Recipe | None) -> Report:
             f"{len(report.bad_boxes):,} of the boxes are empty or outside their image. The loader "
             "clips them, and drops those with no area"
         )
+    if checker.masks and recipe is None and len(report.bad) == report.samples:
+        report.warnings.append("If the masks are target images, pass --preset paired")
     report.warnings += [text for values in checker.masks.values() for text in values.warnings()]
     report.formats = dict(formats.most_common())
     report.sizes = Sizes.of(sizes) if sizes else None

@@ -16,6 +16,7 @@ from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_protocol.errors import SampleError
 from feedline_protocol.keyed import Ids
 from feedline_server.cli.common.dataset import Dataset, SampleProblem
+from feedline_server.cli.pack.boxes import BOX_COLUMNS, box_features
 
 _FEATURE_KEYS = {
     "image": "image/encoded",
@@ -62,14 +63,15 @@ class RecordEncoder:
         features: dict[str, FeatureValue] = {}
         if isinstance(image := values.get("image"), np.ndarray) and image.ndim in (2, 3):
             values = values | {"image": encode_losslessly(image)}
+        has_boxes = values.keys() >= BOX_COLUMNS
         for column, value in values.items():
-            if value is not None:
+            if value is not None and not (has_boxes and column in ("boxes", "annotated_size")):
                 key = _FEATURE_KEYS.get(column, column)
                 features[key] = self._feature(column, value)
                 if isinstance(value, np.ndarray) and value.ndim > 1:
                     features[f"{key}/shape"] = value.shape
         if "image" in values:
-            features |= _image_features(name, values["image"])
+            features |= _image_features(name, values, has_boxes)
         return encode_example(features)
 
     def _feature(self, column: str, value: Any) -> FeatureValue:
@@ -102,8 +104,10 @@ def _to_builtins(value: Any) -> Any:
     return value.tolist()
 
 
-def _image_features(name: bytes, image: Any) -> dict[str, FeatureValue]:
-    if not isinstance(image, bytes | memoryview):
+def _image_features(
+    name: bytes, values: dict[str, Any], has_boxes: bool
+) -> dict[str, FeatureValue]:
+    if not isinstance(image := values["image"], bytes | memoryview):
         raise SampleError("it has no image file")
     data = bytes(image)
     # Which bands of a TIFF are colours is for the recipe that reads the shards to say.
@@ -114,6 +118,7 @@ def _image_features(name: bytes, image: Any) -> dict[str, FeatureValue]:
         "image/format": header.format.upper().encode(),
         "image/height": [header.height],
         "image/width": [header.width],
+        **(box_features(values, header.height, header.width) if has_boxes else {}),
     }
 
 

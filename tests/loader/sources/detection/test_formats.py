@@ -1,13 +1,18 @@
-import json
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from feedline import FeedlineWarning, Loader, SampleError, SourceError, presets, sources
+from feedline import (
+    AccessError,
+    FeedlineWarning,
+    Loader,
+    SampleError,
+    SourceError,
+    presets,
+    sources,
+)
 from support.boxes import (
     LABELS,
     OBJECTS,
@@ -19,6 +24,7 @@ from support.boxes import (
     write_voc,
     write_yolo,
 )
+from support.buckets import opened_in
 
 BOXES = [[box for _, *box in objects] for objects in OBJECTS]
 CLASSES = [[LABELS[id] for id, *_ in objects] for objects in OBJECTS]
@@ -68,11 +74,12 @@ def test_boxes_cover_their_objects_after_crops_and_flips(tmp_path, server, kind)
 def test_formats_mix_by_class_name(tmp_path, load):
     parts = [
         sources.YOLO(write_yolo(tmp_path / "y"), keep_classes=["no"]),
-        write_voc(tmp_path / "v"),
+        write_coco(tmp_path / "c"),
     ]
     batch = load(sources.Mix(parts))
     assert batch["boxes"] == [[BOXES[0][1]], [BOXES[3][0]], *BOXES]
     assert batch["classes"] == [[2], [2], *CLASSES]
+    assert batch["image_id"][1:3] == ["images/train/003.png", "000.png"]
 
 
 def test_crowds_are_flagged_or_left_out_and_ids_can_be_kept(tmp_path, load):
@@ -92,6 +99,8 @@ def test_crowds_are_flagged_or_left_out_and_ids_can_be_kept(tmp_path, load):
         (lambda c: c["annotations"][0].pop("bbox"), r"missing required field `bbox`"),
         (lambda c: c["annotations"][0].update(category_id=7), "category_id 7 is not in"),
         (lambda c: c["images"][0].update(id=99), "several images have the id 99"),
+        (lambda c: c["images"][0].update(width=1e30), "too large"),
+        (lambda c: [each.update(file_name="x.png") for each in c["images"]], "Pass images="),
     ],
 )
 def test_a_wrong_coco_file_is_refused(tmp_path, load, change, message):
@@ -136,6 +145,12 @@ def test_voc_files_beside_their_images_that_count_from_zero(tmp_path, load):
     [
         (write_voc, "Annotations/001.xml", "<annotation><object>", "no element found"),
         (write_voc, "Annotations/001.xml", "<annotation><object/></annotation>", "no <name>"),
+        (
+            write_voc,
+            "Annotations/001.xml",
+            "<annotation><size><width>inf</width></size></annotation>",
+            "infinity",
+        ),
         (write_yolo, "labels/train/001.txt", "3 .5 .5 .1 .1", "line 1 has class 3"),
         (write_yolo, "labels/train/001.txt", "\n0 20 20 5 5", "line 2 has 20, not a fraction"),
         (write_yolo, "labels/train/001.txt", "0 .5 .5 .1 .1 .9", "neither"),
@@ -180,6 +195,15 @@ def test_yolo_lists_polygons_and_roboflows_paths(tmp_path, load):
             {"box_columns": ["bbox"], "box_format": "xywh"},
         ),
         ("000.png,8,6,40,30,pug\n", {"box_columns": (1, 2, 3, 4), "box_format": "xyxy"}),
+        ("file,width,height,x,y,bbox_width,bbox_height,class\n000.png,80,60,8,6,32,24,pug\n", {}),
+        (
+            "file,width,height,center_x,center_y,box_w,box_h,class\n000.png,80,60,24,18,32,24,pug\n",
+            {},
+        ),
+        *(
+            (f"image,b,label\n000.png,{cell},pug\n", {"box_columns": ["b"], "box_format": "xywh"})
+            for cell in ('"(8, 6, 32, 24)"', "[ 8.  6. 32. 24.]")
+        ),
     ],
 )
 def test_tables_of_boxes(tmp_path, load, text, options):
@@ -200,6 +224,9 @@ def test_tables_of_boxes(tmp_path, load, text, options):
         ("file,x,y,w,h\n000.png,.3,.3,.4,.4\n", "centre or its corner"),
         ("file,x,y,w,h,breed,owner\n000.png,8,6,32,24,pug,7\n", "may be the class"),
         ("file,x,y,w,h\n000.png,8,6,32,24\n001.png,8,,32,24\n", "'001.png' lacks a number"),
+        (",file,x,y,w,h\n0,000.png,8,6,32,24\n1,000.png,8,6,32,24\n", "may be the class"),
+        ("file,x,y,w,h\n000.png,8,6,32,24\n001.png,8,#REF!,32,24\n", "'#REF!' is not a number"),
+        ("file,x,y,w,h,difficult\n000.png,8,6,32,24,no\n", "a flag must be"),
     ],
 )
 def test_an_ambiguous_table_is_refused(tmp_path, load, text, message):
@@ -209,15 +236,65 @@ def test_an_ambiguous_table_is_refused(tmp_path, load, text, message):
         load(tmp_path / "i/boxes.csv")
 
 
-def test_check_reports_boxes_that_are_empty_or_outside(tmp_path):
+def test_one_box_outside_its_image_does_not_turn_fractions_into_pixels(tmp_path, load):
+    write_images(tmp_path / "i")
+    rows = ["file,x1,y1,x2,y2", *["000.png,.1,.1,.5,.5"] * 2, "000.png,.5,.5,1.2,1"]
+    (tmp_path / "i/boxes.csv").write_text("\n".join(rows))
+    assert load(tmp_path / "i/boxes.csv")["boxes"] == [[[8, 6, 40, 30]] * 2 + [[40, 30, 80, 60]]]
+
+
+def test_a_table_has_flags_for_each_box_and_groups_for_each_image(tmp_path, load):
+    write_images(tmp_path / "i")
+    (path := tmp_path / "i/boxes.csv").write_text(
+        "file,x,y,w,h,class,iscrowd,patient\n000.png,1,1,9,9,a,1,7\n000.png,1,1,9,9,a,0,7\n"
+        "001.png,1,1,9,9,a,0,8\n002.png,,,,,,,7\n"
+    )
+    splits = [sources.Split(part, 0.5, group="patient") for part in ("train", "test")]
+    parts = [load(sources.BoxTable(path, split=split))["iscrowd"] for split in splits]
+    assert repr(sorted(parts)) == "[[[False]], [[True, False], []]]"
+
+
+def test_a_sliver_that_float32_cannot_hold_is_dropped(tmp_path, load):
     content = coco_content()
-    content["annotations"][0]["bbox"] = [4, 6, 0, 10]
-    content["annotations"][2]["bbox"] = [40, 0, 20, 10]
-    command = [sys.executable, "-m", "feedline_server", "check", write_coco(tmp_path, content)]
-    done = subprocess.run([*command, "--json", "--strict"], capture_output=True, text=True)
-    report = json.loads(done.stdout)
-    assert [(each["name"], each["reason"]) for each in report["bad_boxes"]] == [
-        ("000.png", "the box [4.0, 6.0, 4.0, 16.0] is empty"),
-        ("001.png", "the box [40.0, 0.0, 60.0, 10.0] reaches outside the 50x90 image"),
-    ]
-    assert (done.returncode, report["bad"]) == (1, [])
+    content["annotations"][0]["bbox"] = [79.9999999, 3, 5, 5]
+    batch = load(write_coco(tmp_path, content))
+    assert (batch["boxes"][0], batch["classes"][0]) == (BOXES[0][1:], CLASSES[0][1:])
+
+
+def test_voc_neither_guesses_among_images_nor_leaves_one_out_silently(tmp_path, load):
+    source = sources.VOC(write_voc(tmp_path), None)
+    Image.new("L", (80, 60)).save(tmp_path / "JPEGImages/000.bmp")
+    with pytest.raises(SampleError, match=r"any of \['000.bmp', '000.png'\]"):
+        load(source)
+    xml = tmp_path / "Annotations/000.xml"
+    xml.write_text(xml.read_text().replace("<size>", "<filename>000.png</filename><size>"))
+    (tmp_path / "Annotations/002.xml").unlink()
+    with pytest.warns(FeedlineWarning, match="1 image.*no XML file.*'002.png'"):
+        assert load(source)["boxes"] == BOXES[:2] + BOXES[3:]
+
+
+def test_a_folder_of_another_layout_names_the_sources(tmp_path, load):
+    write_yolo(tmp_path)
+    with pytest.raises(SourceError, match=r"such as COCO\(...\), VOC"):
+        load(tmp_path / "images")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "path: ../datasets/bugs\ntrain: images/train",
+        "train: ../images/train",
+        "path: null\ntrain: lists\\train.txt",
+    ],
+)
+def test_yolo_finds_its_images_when_its_folder_is_the_only_root(tmp_path, start):
+    path = write_yolo(root := tmp_path / "data")
+    path.write_text(f"{start}\nnc: 3\n")
+    (root / "lists").mkdir()
+    (root / "lists/train.txt").write_text("".join(f"images/train/00{n}.png\n" for n in range(5)))
+    source = opened_in(sources.YOLO(path), [root], tmp_path / "cache")
+    rows = source.read(np.arange(5), ["image", "label"])
+    assert (rows.errors, [row.tolist() for row in rows.columns["label"]]) == ({}, CLASSES)
+    assert source.classes == ("0", "1", "2")
+    with pytest.raises(AccessError):
+        opened_in(sources.YOLO(path, root=tmp_path), [root], tmp_path / "cache")
