@@ -77,3 +77,9 @@ def test_packed_boxes_cover_their_objects_in_every_orientation(tmp_path, feedlin
     for image, (found,) in zip(batch["image"], batch["boxes"], strict=True):
         ys, xs = np.nonzero(image[0])
         assert found.round().tolist() == [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
+
+
+@pytest.mark.slow
+def test_bench_times_a_source_of_boxes(tmp_path, feedline, server):
+    options = ["--batch-size", 2, "--size", 32, "--rounds", 1, "--batches", 2, "--server", server]
+    assert "feedline" in feedline("bench", write_coco(tmp_path), *options)

@@ -10,9 +10,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from feedline import AccessError, Recipe, SourceError, sources
+from feedline import AccessError, Recipe, SourceError, presets, sources
 from feedline_server.cli.bench import BenchError
-from feedline_server.cli.common.inputs import parse_path, parse_settings, split_assignments
+from feedline_server.cli.common.inputs import (
+    has_boxes,
+    parse_path,
+    parse_settings,
+    split_assignments,
+)
 from feedline_server.cli.common.terminal import AsJson
 from feedline_server.options import ServerOptions
 
@@ -108,7 +113,10 @@ def bench(
     spec = None if source is None else parse_path(source, parse_settings(source_settings))
     size, dtype = size or _DEFAULT_CROP, dtype or "float32"
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as photos:
-        if is_preset:
+        if is_preset and spec is not None and has_boxes(spec):
+            shared: dict[str, Any] = {"size": size, "dtype": dtype, "train": recipe == "train"}
+            chosen = presets.detection(spec, batch_size=_DEFAULT_BATCH_SIZE, **shared)
+        elif is_preset:
             resize = round(size * _DEFAULT_RESIZE / _DEFAULT_CROP) if recipe == "eval" else None
             data = photos if spec is None else spec
             chosen = imagenet_recipe(data, _DEFAULT_BATCH_SIZE, size, resize, dtype)

@@ -14,7 +14,7 @@ import typer
 from feedline import presets
 from feedline_protocol.errors import FeedlineError, RecipeError
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.sources import Auto, ListFile, Source, Split
+from feedline_protocol.sources import Auto, BoxSource, ListFile, Source, Split
 
 _SOURCE_HELP = "The path of a data set in any format, or a .toml or .json recipe."
 _SET_HELP = "Set an option of the source, preset or recipe, such as root=photos. Can be repeated."
@@ -95,6 +95,10 @@ def reject_unused(settings: dict[str, str], source: Source) -> None:
             f"This source has no option {min(settings)!r}. Its options are: "
             f"{', '.join(sorted(known | {'type'}))}."
         )
+
+
+def has_boxes(source: Source) -> bool:
+    return isinstance(_detect(source) if isinstance(source, Auto) else source, BoxSource)
 
 
 def find_preset(name: str) -> Callable[..., Recipe]:
