@@ -1,7 +1,7 @@
 """Recognizes the files of a format, and says what a file is if it has another format."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,8 @@ class ShardFormat:
     """Whether the reader verifies each sample, so that it notices a damaged unpacked copy."""
     is_scanned_whole: bool = False
     """Whether a scan reads all over a shard, so that a shard in a bucket is downloaded first."""
+    member_sizes: Callable[[Iterator[bytes]], Iterable[tuple[bytes, int]]] = lambda pieces: ()
+    """Given a shard's content in pieces, yields each member's name and size before its content."""
     unit: str = "sample"
 
     def matches(self, path: Path, roots: Roots) -> bool:

@@ -179,7 +179,7 @@ class _IndexBuilder:
 
     def copy_of(self, number: int) -> UnpackedCopy:
         if number not in self._copies:
-            self._copies[number] = UnpackedCopy(self._shards[number], self._shards.context)
+            self._copies[number] = UnpackedCopy(self._shards[number], self._shards)
         return self._copies[number]
 
     def build(self) -> Arrays:

@@ -148,6 +148,20 @@ def member_name(headers: bytes) -> bytes:
     return next((member.name for member in listing), b"")
 
 
+def _member_sizes(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, int]]:
+    data, start = b"", 0
+
+    def read(size: int, offset: int) -> bytes:
+        """A listing never reads backwards, so everything before `offset` is dropped."""
+        nonlocal data, start
+        while start + len(data) < offset + size and (piece := next(pieces, None)) is not None:
+            dropped = min(offset - start, len(data))
+            data, start = data[dropped:] + piece, start + dropped
+        return data[offset - start : offset - start + size]
+
+    return ((member.name, member.size) for member in TarListing(read, sys.maxsize))
+
+
 def is_header(block: bytes) -> bool:
     """Whether the bytes start with a tar header whose checksum is right."""
     field = block[148:156]
@@ -187,4 +201,5 @@ TAR = ShardFormat(
     signature_bytes=BLOCK_BYTES,
     signature="a tar header",
     may_be_empty=_may_be_empty,
+    member_sizes=_member_sizes,
 )

@@ -11,16 +11,15 @@ import os
 import shutil
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import xxhash
 
-from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.shards.compression import BrokenStreamError, unpack
-from feedline_loader.sources.shards.find import Shard, raise_if_changed, read_error
+from feedline_loader.sources.shards.find import Shard, ShardList, raise_if_changed, read_error
 from feedline_loader.storage.cache_files import atomic_write, build_lock, temporary_file
 from feedline_loader.storage.open_files import OpenFile
 from feedline_protocol.errors import LimitError, SourceError
@@ -43,10 +42,10 @@ _open_copies: weakref.WeakValueDictionary[int, "UnpackedCopy"] = weakref.WeakVal
 class UnpackedCopy:
     """One shard's copy: in the cache folder, or else in a temporary file. Thread-safe."""
 
-    def __init__(self, shard: Shard, context: SourceContext) -> None:
-        self._shard, self._context = shard, context
+    def __init__(self, shard: Shard, shards: ShardList) -> None:
+        self._shard, self._format, self._context = shard, shards.format, shards.context
         name = hashlib.sha256(os.fsencode(shard.path)).hexdigest()[:32]
-        self.path = context.cache_dir / _FOLDER / name / "-".join(map(str, shard.version))
+        self.path = self._context.cache_dir / _FOLDER / name / "-".join(map(str, shard.version))
         self._temporary: OpenFile | None = None
         self._is_verified = False
         _open_copies[id(self)] = self
@@ -120,16 +119,31 @@ class UnpackedCopy:
             checksum.update(data)
             out.write(data)
 
-        try:
+        def write_pieces() -> Iterator[bytes]:
             for data, packed_bytes in unpack(shard_fd):
                 progress(packed_bytes)
                 write(data)
                 self._check_ratio(out.tell(), packed_bytes)
+                yield data
+
+        try:
+            for name, size in self._format.member_sizes(pieces := write_pieces()):
+                self._check_member(name, size)
+            for _ in pieces:  # Write what `member_sizes` did not need.
+                pass
         except BrokenStreamError:
             write(b"\0")
         else:
             write(b"\1")
         out.write(checksum.digest())
+
+    def _check_member(self, name: bytes, size: int) -> None:
+        if size > (limit := self._context.limits.max_record_bytes):
+            raise LimitError(
+                f"The member {os.fsdecode(name)!r} of {str(self._shard.path)!r} unpacks to "
+                f"{size:,} bytes, above the server's --max-record-bytes of {limit:,}. If you trust "
+                "the file, unpack it yourself or raise the limit"
+            )
 
     def _check_ratio(self, unpacked_bytes: int, packed_bytes: int) -> None:
         """Stop a decompression bomb before it fills the disk."""

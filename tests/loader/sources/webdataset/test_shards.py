@@ -4,6 +4,7 @@ import lzma
 import os
 import shutil
 import subprocess
+import tarfile
 
 import numpy as np
 import pytest
@@ -110,10 +111,23 @@ def test_an_enormous_member_is_refused_with_or_without_an_index(data, extension)
 
 @pytest.mark.parametrize("codec", [gzip, bz2, lzma])
 def test_a_bomb_is_refused_and_leaves_no_copy(data, tmp_path, codec):
-    (data / "a.tar").write_bytes(codec.compress(tar_bytes({"a.jpg": bytes(4 << 20)})))
+    members = {f"{number}.jpg": bytes(1 << 20) for number in range(4)}
+    (data / "a.tar").write_bytes(codec.compress(tar_bytes(members)))
     with pytest.raises(LimitError, match="unpacks to over 500 times"):
         open_local(ALL, data, limits=DataLimits(max_record_bytes=1 << 20))
     assert not any(path.stat().st_size for path in tmp_path.glob("cache/unpacked*/*/*"))
+
+
+@pytest.mark.parametrize("kind", [sources.WebDataset, sources.Folder])
+@pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_an_enormous_compressed_member_is_refused_by_its_header_alone(data, kind, tar_format):
+    with gzip.open(data / "a.tgz", "wb") as file:
+        for name, content in (("a.jpg", os.urandom(512 * 300)), ("b" * 200 + ".jpg", b"")):
+            info = tarfile.TarInfo(name)
+            info.size = len(content) or 50 << 30
+            file.write(info.tobuf(tar_format) + content)
+    with pytest.raises(LimitError, match=r"b\.jpg' of .* unpacks to 53,687,091,200 bytes"):
+        open_local(kind("a.tgz"), data)
 
 
 def test_a_compressed_shard_is_unpacked_once_and_again_if_its_copy_is_damaged(data, tmp_path):
