@@ -15,6 +15,7 @@ DEFAULT_LABEL_COLUMNS = ("cls", "json.label")
 
 _MASK_NAMES = ("mask", "seg")
 _MAX_LISTED = 100
+_FOLDER_ADVICE = ". If the tar holds ordinary folders of images, read it with Folder(...)"
 
 
 class Origin(NamedTuple):
@@ -86,17 +87,18 @@ class Columns:
         if column == "image" and self._images:
             return SourceError(
                 f"The samples of {title} have several images ({', '.join(self._images)}). Choose "
-                f"one with WebDataset(..., image_key={self._images[0]!r})"
+                f"one with WebDataset(..., image_key={self._images[0]!r}){_FOLDER_ADVICE}"
             )
         names = [*self._stored, KEY_COLUMN]
         listed = ", ".join(map(repr, names[:_MAX_LISTED]))
         if len(names) > _MAX_LISTED:
             listed += f" and {len(names) - _MAX_LISTED} more"
+        advice = _FOLDER_ADVICE if column in ("label", "path") else ""
         option = option or (column if column in ("image", "label") else "")
         hint = f"WebDataset(..., {option}_key=...)" if option else "Field(..., column=...)"
         return SourceError(
             f"There is no column {column!r} in {title}. The columns are {listed}. "
-            f"Name one of them with {hint}"
+            f"Name one of them with {hint}{advice}"
         )
 
     def _named(self, alias: str) -> Origin:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from feedline_loader.sources.files.names import display_name, is_image_name, is_
 from feedline_loader.sources.shards import compression
 from feedline_loader.sources.shards.index import Damage
 from feedline_loader.sources.shards.tar import TAR, Member, TarListing, is_header
+from feedline_loader.sources.webdataset.values import is_binary
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
 
@@ -112,18 +114,23 @@ def looks_like_webdataset(path: Path, roots: Roots) -> bool:
 
 
 def are_sample_names(names: Iterable[bytes]) -> bool:
-    """True unless the images are in folders, and most of them have no other member beside them."""
+    """True if the images' folders hold labels or captions, or if there are no folders."""
     extensions: dict[bytes, list[str]] = {}
     for name in names:
         if (parts := split_name(name)) and not is_junk(display_name(name.rpartition(b"/")[2])):
-            extensions.setdefault(parts[0], []).append("." + display_name(parts[1]))
-    images = {key: found for key, found in extensions.items() if any(map(is_image_name, found))}
-    if not any(b"/" in key.removeprefix(b"./") for key in images or extensions):
+            key = parts[0].removeprefix(b"./")
+            extensions.setdefault(key, []).append("." + display_name(parts[1]))
+    images = [key for key, found in extensions.items() if any(map(is_image_name, found))]
+    # A README among bare images would be a sample without an image, and `Folder` ignores it.
+    if len(images) in (0, len(extensions)) and not any(b"/" in key for key in extensions):
         return True
-    return 2 * sum(map(_has_annotation, images.values())) > len(images)
+    # `tar` stores a folder unsorted, so the labels among the first members may be other images'.
+    folders = set(map(posixpath.dirname, images))
+    beside = (found for key, found in extensions.items() if posixpath.dirname(key) in folders)
+    return 2 * sum(map(_has_annotation, beside)) > len(images)
 
 
 def _has_annotation(extensions: list[str]) -> bool:
-    """Whether an image has a label, a caption or a further image such as `.seg.png` beside it."""
+    """Whether a key has a label, a caption, or an image and a further image such as `.seg.png`."""
     dots = {extension.count(".") for extension in extensions}
-    return not all(map(is_image_name, extensions)) or (1 in dots and len(dots) > 1)
+    return not all(map(is_binary, extensions)) or (1 in dots and len(dots) > 1)
