@@ -94,7 +94,7 @@ def test_folders_that_are_not_classes_give_a_warning_that_names_the_list(data, f
     [
         ("images masks", True),
         ("images annotations", True),
-        ("train2017 val2017", True),
+        ("images_001 images_002", True),
         ("mask no_mask", False),
         ("images", False),
     ],
@@ -104,6 +104,24 @@ def test_folders_that_are_not_classes_give_a_warning_without_a_list(data, folder
     warnings = open_local(sources.Auto("."), data).warnings
     assert ["do not look like classes" in text for text in warnings] == [True] * warns
     assert not open_local(sources.Auto(".", classes=folders.split()), data).warnings
+
+
+@pytest.mark.parametrize(
+    ("folders", "warning"),
+    [
+        ("seg_train/forest seg_train/sea", "the one class 'seg_train'"),
+        ("set/v1/cat set/v1/dog", "'set/v1/cat', 'set/v1/dog'"),
+        ("seg_pred seg_test/sea seg_train/sea", "look like the splits"),
+        ("Training_set Test_set", "look like the splits"),
+        ("cat cat/kittens cat/old", None),
+        ("cat/a cat/b dog/a dog/b", None),
+        ("bullet_train steam_train car", None),
+    ],
+)
+def test_a_path_above_the_class_folders_gives_a_warning(data, folders, warning):
+    touch(data, *(f"{folder}/1.png" for folder in folders.split()))
+    warnings = open_local(sources.Auto("."), data).warnings
+    assert [warning in text for text in warnings] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.npy"])

@@ -3,7 +3,7 @@
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +19,10 @@ from feedline_loader.storage.versions import FileVersion
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Folder
 
-SCAN_VERSION = 3
+SCAN_VERSION = 4
 """Part of the cache key. Increase it when a scan gives other samples or warnings."""
 
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT_NAME = re.compile(r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(?![a-z])")
 # Skipped files with these suffixes get a warning, because they are probably meant as samples.
 _UNSUPPORTED_SUFFIXES = {"", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm"}
 _LIST_NAME = re.compile(
@@ -72,6 +72,8 @@ class FolderScanner:
         self._broken_links: list[str] = []
         self._lists: list[str] = []
         """The files beside the class folders that may hold labels."""
+        self._inner_folders: list[str] = []
+        """The folders inside the last class that has images, if they hold all of its images."""
 
     def scan(
         self, given_classes: tuple[str, ...] | None, versions: dict[bytes, FileVersion]
@@ -132,6 +134,8 @@ class FolderScanner:
             self._context.progress("Listing images", total, None)
         for folder in sorted(images):
             self._add_images(folder, images[folder])
+        if total > before and not images.get(class_folder):
+            self._inner_folders = sorted(folder for folder in images if images[folder])
         return total - before
 
     def _add_images(self, folder: str, images: list[str]) -> None:
@@ -186,7 +190,7 @@ class FolderScanner:
                 f"{self.title}: the classes {reprlib.repr(empty)} have no images but still get "
                 "labels. If they are not classes, remove them or pass classes="
             )
-        if all(name.lower() in _SPLIT_NAMES for name in sizes):
+        if all(map(_SPLIT_NAME.fullmatch, sizes)) or _are_splits(sizes):
             yield (
                 f"{self.title}: its classes are {list(sizes)}, which look like the splits of a "
                 "data set. You probably want one of those folders"
@@ -199,10 +203,22 @@ class FolderScanner:
                 f"{self.title}: the labels are taken from the folders {reprlib.repr(full)}, which "
                 f"do not look like classes. {advice}, or else pass classes="
             )
+        elif len(full) == 1 and len(self._inner_folders) > 1:
+            yield (
+                f"{self.title}: every image is in the one class {full[0]!r}, which holds the "
+                f"folders {reprlib.repr(self._inner_folders)}. If those are the classes, name the "
+                "folder above them as the source, or else pass classes="
+            )
 
     def _list_advice(self) -> str:
         names = " or ".join(map(repr, self._lists[:_MAX_LISTS_NAMED]))
         return f"If {names} holds the labels, read it with ListFile(path, root=...)"
+
+
+def _are_splits(names: Collection[str]) -> bool:
+    """Whether most names are like `seg_train` and `seg_test`. One `train` may be a class."""
+    words = [match[0].lower() for match in map(_SPLIT_NAME.search, names) if match]
+    return len(set(words)) > 1 and 2 * len(words) > len(names)
 
 
 class MaskFinder:
