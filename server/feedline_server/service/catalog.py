@@ -59,6 +59,7 @@ class OpenRecipe:
     key: Hashable
     builder: BatchBuilder
     shared_source: _SharedSource
+    has_calls: bool
     users: int = 1
     id: int = field(default_factory=itertools.count().__next__)
     idle_since: float = field(default_factory=time.monotonic)
@@ -225,7 +226,7 @@ class Catalog:
         )
         with self._lock:
             self._evict_if_full()
-            self._recipes.append(OpenRecipe(key, builder, shared))
+            self._recipes.append(OpenRecipe(key, builder, shared, bool(programs)))
             return self._recipes[-1]
 
     def _evict_if_full(self) -> None:

@@ -90,6 +90,11 @@ class _BatchWork:
     pending: PendingBatch | None = None
     """Stays None if another request builds the shared batch."""
 
+    @property
+    def code_group(self) -> int | None:
+        recipe = self.request.recipe
+        return recipe.id if recipe.has_calls else None
+
     def read(self) -> int | None:
         request, shared = self.request, self.request.shared
         try:

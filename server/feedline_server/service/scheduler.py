@@ -3,12 +3,15 @@
 Both stages use fair queuing, so each busy client gets an equal share of samples. Workers never
 wait for storage, and neither one client nor one data set may occupy all the readers. A batch's
 bytes count against a memory limit from the start of its read until it has been computed.
+
+A user's function may be slow or hang, so each recipe with a Call is computed on its own threads.
 """
 
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -20,6 +23,10 @@ from feedline_loader.threads import StoragePool
 
 class Work(Protocol):
     """Neither method may raise."""
+
+    @property
+    def code_group(self) -> Hashable | None:
+        """If `compute` waits for a user's function: the work that this may delay."""
 
     def read(self) -> int | None:
         """Returns the number of bytes that were read, or None if there is nothing to compute."""
@@ -119,8 +126,11 @@ class Scheduler:
         self._free_bytes = max_bytes
         self._stopping = False
         self._readers = StoragePool("read", readers)
-        # Start the first reader now, so that batches are read even if threads run out later.
-        self._readers.start(self, lambda: None)
+        self._code_threads = StoragePool("batch-with-code", workers)
+        self._with_code = weakref.WeakSet[Future[None]]()
+        # Start each pool's first thread now, in case threads run out later.
+        for pool in (self._readers, self._code_threads):
+            pool.start(self, lambda: None)
         self._workers = [
             threading.Thread(target=self._run_worker, name=f"batch-{number}", daemon=True)
             for number in range(workers)
@@ -155,6 +165,9 @@ class Scheduler:
             self._wakeups.put(None)
         for worker in self._workers:
             worker.join(timeout / len(self._workers))
+        with self._lock:
+            unfinished = [future for future in self._with_code if not future.cancel()]
+        wait(unfinished, timeout)
 
     def _unstarted(self, client: Hashable) -> list[_Task]:
         state = self._clients.get(client)
@@ -223,21 +236,29 @@ class Scheduler:
                 self._set_bytes(task, nbytes)
                 if nbytes:  # A batch that another client has built says nothing about sizes.
                     task.client.bytes_per_sample = -(-nbytes // task.samples)
-                self._to_compute.push(task)
-                self._wakeups.put(None)
+                self._queue_compute(task)
             self._start_reads()
+
+    def _queue_compute(self, task: _Task) -> None:
+        if (group := task.work.code_group) is None:
+            self._to_compute.push(task)
+            self._wakeups.put(None)
+        elif not self._stopping:
+            self._with_code.add(self._code_threads.submit(group, partial(self._compute, task)))
 
     def _run_worker(self) -> None:
         while True:
             self._wakeups.get()
             if self._stopping:
                 return
-            self._compute_next()
-
-    def _compute_next(self) -> None:
-        with self._lock:
-            task = self._to_compute.pop()
+            with self._lock:
+                task = self._to_compute.pop()
             assert task is not None
+            self._compute(task)
+            del task  # An idle worker must not keep its last batch alive.
+
+    def _compute(self, task: _Task) -> None:
+        with self._lock:
             task.client.count_ahead(-1)
             self._start_reads()
         is_done = task.work.compute()

@@ -15,6 +15,7 @@ class Gated:
     read_gate: threading.Event | None = None
     compute_gate: threading.Event | None = None
     nbytes: int = 0
+    code_group: str | None = None
     reads: list = field(default_factory=list)
     computed: list = field(default_factory=list)
 
@@ -93,6 +94,20 @@ def test_a_stalled_client_leaves_readers_for_its_source_and_a_stalled_source_for
     eventually(lambda: other.computed and len(stalled.reads) == 2)
     gate.set()
     eventually(lambda: len(stalled.computed) == 100)
+
+
+def test_a_hung_function_delays_only_its_own_recipe(scheduler, gate):
+    hung = Gated("hung", compute_gate=gate, code_group="first recipe")
+    for id in range(5):
+        scheduler.submit("first", "a", id, 1, hung)
+    eventually(lambda: hung.computed)
+    scheduler.submit("native", "a", 0, 1, native := Gated("native"))
+    eventually(lambda: native.computed)
+    scheduler.submit("other", "a", 0, 1, other := Gated("other", code_group="second recipe"))
+    eventually(lambda: other.computed)
+    assert len(hung.computed) == 1
+    gate.set()
+    eventually(lambda: len(hung.computed) == 5)
 
 
 @pytest.fixture
