@@ -56,12 +56,14 @@ def _defines(module: Any, name: str, value: object) -> bool:
     # A `def` counts whatever its decorators return.
     if symbol.is_namespace() or is_own:
         return True
-    return not is_function_or_class and any(_builds(n, name) for n in ast.walk(ast.parse(source)))
+    return not is_function_or_class and _builds(ast.parse(source), name)
 
 
 def _builds(node: ast.AST, name: str) -> bool:
-    """Whether the node is like `name = Compose(...)`, unlike the alias `name = other.transform`."""
-    if not isinstance(node, ast.Assign | ast.AnnAssign) or not isinstance(node.value, ast.Call):
+    """Whether the node sets a global as in `name = Compose(...)`, not `name = other.transform`."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return False
+    if not isinstance(node, ast.Assign | ast.AnnAssign) or not isinstance(node.value, ast.Call):
+        return any(_builds(child, name) for child in ast.iter_child_nodes(node))
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
     return any(isinstance(target, ast.Name) and target.id == name for target in targets)

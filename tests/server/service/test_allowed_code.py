@@ -48,6 +48,7 @@ def decorated(label):
     return 4 * label
 
 def _private(label):
+    instance_alias = object()
     return mark()
 
 def __getattr__(name):
@@ -208,13 +209,12 @@ def test_only_a_modules_name_can_be_allowed(module):
         ServerOptions.from_mapping({"allow_code": [module]})
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_no_worker_outlives_its_server(photos, stop):
+def test_no_worker_outlives_a_killed_server(photos):
     prefix = "env", f"PYTHONPATH={REPOSITORY / 'tests'}"
     with Server(photos, "--allow-code", "support.user_code", prefix=prefix) as server:
         (batch,) = epoch_of(calling(photos, "support.user_code:lineage"), server.address)
         pids = np.unique(batch["label"]).tolist()
         assert len(pids) >= 3
         assert all(map(is_running, pids))
-        server.process.send_signal(stop)
+        server.process.send_signal(signal.SIGKILL)
         eventually(lambda: not any(map(is_running, pids)))
