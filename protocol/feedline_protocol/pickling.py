@@ -3,6 +3,8 @@
 import marshal
 import mmap
 import os
+import pkgutil
+import random
 import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -39,6 +41,11 @@ def dump(value: object, name: str, file: Any) -> None:
             if isinstance(part, CodeType):
                 # cloudpickle would drop the file's name, which the user's tracebacks need.
                 return marshal.loads, (marshal.dumps(part, 2),)
+            # A function that uses `from random import random` would get a copy of the generator.
+            if part is random._inst:
+                return pkgutil.resolve_name, ("random:_inst",)
+            if part is np.random.mtrand._rand:
+                return pkgutil.resolve_name, ("numpy.random.mtrand:_rand",)
             # A module that was loaded from a file's path cannot be imported by its name, so its
             # functions and classes must be copied, like those of __main__.
             owner = part.__module__ if isinstance(part, FunctionType | type) else None

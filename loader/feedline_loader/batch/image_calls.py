@@ -21,6 +21,9 @@ from feedline_protocol.columns import Column
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops.base import Form
 
+_MAX_SCALED_VALUE = 4
+"""Pixels that are scaled to 0..1, or normalized with ImageNet's mean and std, stay below this."""
+
 
 class _Kind(NamedTuple):
     """What a function returned, apart from its height and width."""
@@ -82,7 +85,9 @@ class ImageCalls:
             if needs_images:
                 images, kind = self._check_kinds(number, images, planar)
             if not needs_images or self._is_used_as_values(stage, kind):
-                images = [_cast(image, stage) for image in images] if stage.image_ops else images
+                context = OpContext(field.name, draws, batch)
+                for cast, _ in stage.image_ops:
+                    images = list(VALUE_OPS[type(cast)](cast, images, context))
                 batch.outputs[field.name] = _stack(images, stage_allocate, batch)
                 continue
             plan = self._plan(stage, images, kind, batch, draws)
@@ -123,7 +128,10 @@ class ImageCalls:
     ) -> tuple[list[Any], _Kind]:
         images = [image[..., None] if np.ndim(image) == 2 else image for image in images]
         kinds = list(map(_Kind.of, images, planar))
-        usual = self._kinds.setdefault(number, statistics.mode(kinds))
+        if number not in self._kinds:
+            self._kinds[number] = statistics.mode(kinds)
+            self._check_range(self._field.call_stages[number], images)
+        usual = self._kinds[number]
         reject_rows(
             [kind != usual for kind in kinds],
             lambda row: f"Call's function returned {kinds[row]}, but for most samples {usual}",
@@ -131,6 +139,20 @@ class ImageCalls:
         if usual.channels:
             reject_rows([not image.size for image in images], lambda _: "its image is empty")
         return images, usual
+
+    def _check_range(self, stage: CallStage, images: list[Any]) -> None:
+        """Refuse to divide by 255 again what `ToTensor`, for example, has already divided."""
+        first = next((op for op, _ in stage.image_ops if isinstance(op, ops.Normalize)), None)
+        if first is None or first.max_value != 255:
+            return
+        if all(np.asarray(image).dtype.kind == "f" for image in images):
+            largest = max(np.abs(image).max(initial=0) for image in images)
+            if 0 < largest < _MAX_SCALED_VALUE:
+                raise RecipeError(
+                    f"Field {self._field.name!r}: Normalize divides by 255, but Call's function "
+                    f"returns floats of at most {largest:.3g}. Set Normalize(max_value=1), or let "
+                    "the function return uint8."
+                )
 
     def _is_used_as_values(self, stage: CallStage, kind: _Kind) -> bool:
         """Whether the result is not an image. Raises RecipeError if a later op cannot take it."""
@@ -173,7 +195,7 @@ class ImageCalls:
             )
         plan = batch.plans[name] = ImagePlan(sizes, kind.channels)
         is_normalized = any(isinstance(op, ops.Normalize) for op, _ in stage.image_ops)
-        dtype = "uint8" if is_normalized and not kind.dtype.startswith("float") else kind.dtype
+        dtype = "uint8" if is_normalized and kind.dtype != "float16" else kind.dtype
         plan.output_format = replace(plan.output_format, dtype=dtype, planar=kind.planar)
         self._field.add_ops(plan, stage.image_ops, draws)
         return plan
@@ -196,12 +218,6 @@ def _kind_of(field: FieldPlan) -> str:
     return op.boxes if isinstance(op, ops.PerBox) else MASK if isinstance(op, ops.Mask) else BOXES
 
 
-def _cast(values: Any, stage: CallStage) -> Array:
-    last, _ = stage.image_ops[-1]
-    assert isinstance(last, ops.Cast)
-    return np.asarray(values, last.dtype)
-
-
 def _format(image: Array, kind: _Kind, output: OutputFormat) -> Array:
     """Normalize, Layout and Cast, for the results that an engine does not take."""
     if set(output.scale) != {1} or any(output.shift):
@@ -212,6 +228,9 @@ def _format(image: Array, kind: _Kind, output: OutputFormat) -> Array:
         image = image * scale + shift
     if output.planar != kind.planar:
         image = np.moveaxis(image, -1, -3) if output.planar else np.moveaxis(image, -3, -1)
+    if output.dtype == "uint8" and kind.dtype != "uint8":
+        # Round and saturate, as the engines do. NumPy would truncate and wrap around.
+        image = np.rint(image.astype(np.float32)).clip(0, 255)
     return image.astype(output.dtype, copy=False)
 
 

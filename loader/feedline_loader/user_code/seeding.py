@@ -1,11 +1,12 @@
 """Seeding every random generator that a user's code may draw from, before each sample."""
 
 import functools
-import itertools
+import gc
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -75,11 +76,11 @@ def _is_albumentations(part: Any) -> bool:
 
 def _seed_function(part: Any) -> _Seed | None:
     kind = type(part)
-    if kind is random.Random and part is not random.random.__self__:  # type: ignore[attr-defined]
+    if issubclass(kind, random.Random) and part is not random.random.__self__:  # type: ignore[attr-defined]
         return functools.partial(part.seed)
-    if kind is np.random.RandomState and part is not np.random.mtrand._rand:
+    if issubclass(kind, np.random.RandomState) and part is not np.random.mtrand._rand:
         return lambda seed: part.seed(seed >> 32)
-    if kind is np.random.Generator:
+    if issubclass(kind, np.random.Generator):
         return functools.partial(_seed_bit_generator, part.bit_generator)
     if (torch := sys.modules.get("torch")) and kind is torch.Generator:
         return None if part is torch.default_generator else part.manual_seed
@@ -91,35 +92,28 @@ def _seed_bit_generator(generator: Any, seed: int) -> None:
 
 
 def _reachable(start: object) -> Iterator[Any]:
-    """The objects that `start` refers to, in an order that is the same in every process."""
+    """The objects that `start` refers to, nearest first, in the same order in every process."""
     seen: dict[int, object] = {}
-    stack = [start]
-    while stack and len(seen) < _MAX_OBJECTS:
-        if id(part := stack.pop()) not in seen:
+    queue = deque([start])
+    while queue and len(seen) < _MAX_OBJECTS:
+        if id(part := queue.popleft()) not in seen:
             seen[id(part)] = part
             # The caller may replace the part's generators, so its references are listed afterwards.
             yield part
-            stack += _references(part)
+            queue += _references(part)
 
 
 def _references(part: Any) -> list[Any]:
     # `isinstance` would run the code of lazy proxies, so this looks only at the real type.
     kind = type(part)
-    if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(part), _MAX_ITEMS))
-    if kind in (list, tuple):
-        return list(part[:_MAX_ITEMS])
-    if kind is functools.partial:
-        return [part.func, part.args, part.keywords]
-    if kind in (MethodType, staticmethod, classmethod):
-        return [part.__func__, getattr(part, "__self__", None)]
     if kind is FunctionType:
         return _references_of_function(part)
     if issubclass(kind, type):
-        return [] if _package(part) in _LIBRARIES else [dict(vars(part)), part.__bases__]
-    if issubclass(kind, ModuleType) or not kind.__dictoffset__:
+        return [] if _package(part) in _LIBRARIES else [*vars(part).values(), *part.__bases__]
+    # The order of a set differs between processes.
+    if issubclass(kind, ModuleType | set | frozenset):
         return []
-    return [kind, object.__getattribute__(part, "__dict__")]
+    return gc.get_referents(part)[:_MAX_ITEMS]
 
 
 def _references_of_function(function: FunctionType) -> list[Any]:

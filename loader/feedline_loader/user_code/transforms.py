@@ -1,7 +1,7 @@
 """In a worker: calling the function of an `ops.Call` in the way that its library expects."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from feedline_loader.user_code.annotations import (
 from feedline_loader.user_code.buffers import to_plain
 from feedline_protocol.errors import SampleError
 
-_MAKES_TENSORS = ("ToTensor", "PILToTensor", "ToImage")
+_MAY_MAKE_TENSORS = ("ToTensor", "PILToTensor", "ToImage", "Lambda")
 _NEEDS_TENSORS = (
     *("Normalize", "ToDtype", "ConvertImageDtype", "RandomErasing"),
     *("LinearTransformation", "GaussianNoise", "ToPILImage"),
@@ -81,14 +81,21 @@ def run_transform(transform: Transform, item: CallItem) -> CallItem:
 
 
 def _starts_with_tensor(function: Any) -> bool:
-    """Whether a step that needs a tensor comes before any step that makes one."""
-    names = (type(step).__name__ for step in _steps(function))
-    return next((n for n in names if n in _MAKES_TENSORS + _NEEDS_TENSORS), "") in _NEEDS_TENSORS
+    """Whether a step that needs a tensor comes before any step that may make one."""
+    for step in _steps(function):
+        name, is_known = type(step).__name__, type(step).__module__.startswith("torchvision.")
+        if name in _NEEDS_TENSORS:
+            return True
+        if name in _MAY_MAKE_TENSORS or not is_known:
+            return False
+    return False
 
 
 def _steps(function: Any) -> Iterator[Any]:
-    yield function
-    for step in getattr(function, "transforms", ()):
+    if not isinstance(steps := getattr(function, "transforms", None), Iterable):
+        yield function
+        return
+    for step in steps:
         yield from _steps(step)
 
 

@@ -1,6 +1,10 @@
 """Plain functions in `ops.Call`. A native recipe that does the same gives the right answer."""
 
+import collections
 import pickle
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +13,7 @@ from PIL import Image, ImageOps
 from feedline import Field, Loader, Recipe, RecipeError, SampleError, SourceError, ops, sources
 from support.batches import ids_of
 from support.records import Records, as_lists, epoch_of
-from support.servers import Server
+from support.servers import Server, eventually
 
 pytestmark = pytest.mark.usefixtures("private")
 
@@ -77,6 +81,42 @@ def test_a_function_decides_the_channels_and_the_type(photos):
     plain = images_of(photos, CROP)
     assert (result.shape, result.dtype) == ((24, 4, 40, 48), np.float32)
     np.testing.assert_allclose(result[:, 3], plain.mean(axis=3) / 255 - 1, atol=1e-6)
+
+
+def test_floats_are_normalized_in_float32_and_cast_with_saturation(photos):
+    plain = images_of(photos, CROP)
+    scaled = ops.Call(lambda image: image / 255)
+    normalized = images_of(photos, CROP, scaled, ops.Normalize(0.5, 0.25, max_value=1))
+    assert normalized.dtype == np.float32
+    np.testing.assert_allclose(normalized, plain / 255 * 4 - 2, atol=1e-5)
+    cast = images_of(photos, CROP, ops.Call(lambda image: image * 2.0 - 100.25), ops.Cast("uint8"))
+    assert np.array_equal(cast, (plain.astype(int) * 2 - 100).clip(0, 255))
+
+
+def test_a_generator_is_seeded_however_the_function_refers_to_it(photos):
+    holder = collections.namedtuple("Holder", "generator")(random.Random())
+    hidden = np.random.default_rng()
+    methods = collections.deque([random.Random().random, random.random, np.random.uniform])
+
+    class Draw:
+        @property
+        def generator(self):
+            return hidden
+
+        def __call__(self, _):
+            values = [holder.generator.random(), self.generator.random(), *(f() for f in methods)]
+            random.seed(1), np.random.seed(1)
+            assert (methods[1](), methods[2]()) == expected, "these are not the global generators"
+            return np.array(values)
+
+    expected = random.Random(1).random(), np.random.RandomState(1).uniform()
+    recipe = recipe_of(photos).replace(fields=[Field("label", [ops.Call(Draw())])])
+    whole, in_fives = (
+        np.concatenate([batch["label"] for batch in epoch_of(each, None)])
+        for each in (recipe, recipe.replace(batch_size=5, last_batch="partial"))
+    )
+    assert np.array_equal(whole, in_fives)
+    assert len(np.unique(whole)) == 24 * 5
 
 
 def test_an_image_may_become_a_number_or_text(photos):
@@ -151,6 +191,8 @@ def test_an_exception_is_a_bad_sample(photos):
         ([ops.Call(lambda image: object())], SourceError, "cannot be sent"),
         ([ops.Call(lambda image: image / 2), CROP], RecipeError, "CenterCrop needs a uint8"),
         ([ops.Call(lambda image: image[..., :2]), NORMALIZE], RecipeError, "other channels"),
+        ([ops.Call(lambda image: image / 255), NORMALIZE], RecipeError, r"max_value=1\)"),
+        ([ops.Call(lambda image: 300), ops.Cast("uint8")], SourceError, "300"),
         ([ops.Call("no_such_module:f")], RecipeError, "No module named 'no_such_module'"),
         ([ops.Call("math:pi")], RecipeError, "a float, which cannot be called"),
         (
@@ -182,6 +224,27 @@ def test_what_cannot_be_pickled_is_refused_at_once(tmp_path):
         pytest.raises(RecipeError, match="at their first use"),
     ):
         ops.Call(lambda image: print(image, file=log))
+
+
+def test_a_hung_function_does_not_delay_other_loaders(photos, tmp_path):
+    def hang(label):
+        # Opening the recipe tries samples 0, 4, 8 and so on, which do not hang.
+        while label == 1 and not (tmp_path / "go").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(0.02)
+        return label
+
+    labels = [int(index % 4 > 0) for index in range(61)]
+    source = sources.Items([next(photos.glob("*/*.jpg"))] * 61, labels)
+    recipe = Recipe(source, [Field("label", [ops.Call(hang)])], 1)
+    with Loader(recipe, prefetch=8) as loader, ThreadPoolExecutor(1) as thread:
+        batches = thread.submit(list, loader)
+        try:
+            eventually((tmp_path / "hung").exists)
+            assert len(images_of(photos, CROP, MIRROR)) == len(images_of(photos, CROP)) == 24
+        finally:
+            (tmp_path / "go").touch()
+        assert ids_of(batches.result()) == list(range(61))
 
 
 def test_time_in_the_function_is_named_as_the_bottleneck(photos):

@@ -16,6 +16,7 @@ import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
 from PIL import Image
+from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -73,13 +74,18 @@ def batches_of(source, steps, *others, **options):
             v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]),
             lambda transform, pixels: transform(v2.functional.to_image(pixels)),
         ),
+        (create_transform(24), lambda transform, pixels: transform(Image.fromarray(pixels))),
+        (
+            v1.Compose([v1.Lambda(v1.functional.to_tensor), v1.Normalize(MEAN, STD)]),
+            lambda transform, pixels: transform(Image.fromarray(pixels)),
+        ),
         (v2.Pad(3), lambda transform, pixels: transform(Image.fromarray(pixels))),
         (
             A.Compose([A.Resize(20, 30), A.Normalize(MEAN, STD), ToTensorV2()]),
             lambda transform, pixels: transform(image=pixels)["image"],
         ),
     ],
-    ids=["v1", "v2 on tensors", "v2 on Pillow images", "albumentations"],
+    ids=["v1", "v2 on tensors", "timm", "Lambda", "v2 on Pillow images", "albumentations"],
 )
 def test_a_transform_gives_what_it_gives_alone(photos, transform, apply):
     (plain,) = batches_of(photos, [ops.CenterCrop(40)])

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from feedline import RecipeError
+from feedline_loader.user_code import pool
 from feedline_loader.user_code.pool import WorkerOptions, Workers
 from support import user_code
 from support.servers import eventually, is_running
@@ -135,15 +136,16 @@ def test_all_programs_together_use_no_more_cores_than_there_are():
 
 
 def test_slow_loading_reports_progress_and_work_counts_as_cpu_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_PROGRESS_SECONDS", 0.1)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "edited.py").write_text(
-        "import time\ntime.sleep(5.1)\ndef f(_):\n    while time.process_time() < 0.1: pass"
+        "import time\ntime.sleep(0.2)\ndef f(_):\n    while time.process_time() < 0.1: pass"
     )
     reports = []
     with workers_with() as workers:
         run(workers.load("edited:f", progress=lambda *report: reports.append(report)), [None])
         assert workers.cpu_seconds > 0.05
-    assert reports[0] == ("Seconds spent loading edited:f", 5, None)
+    assert reports[0] == ("Seconds spent loading edited:f", 0.1, None)
 
 
 def test_an_edited_module_is_loaded_again(tmp_path, monkeypatch):
