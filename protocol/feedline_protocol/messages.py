@@ -124,6 +124,8 @@ class Runs(msgspec.Struct, frozen=True, omit_defaults=True):
     """With `keep_classes`, little-endian int64: the number of samples that each run stores."""
     max_default_window: int = 0
     """Unless 0, the most samples in the window of a recipe that sets none. It bounds memory."""
+    window_warning: str = ""
+    """For a client that shuffles in windows."""
 
 
 class PerSample(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from feedline._sampling.weighted import WeightedSampler
 from feedline._sampling.window import WindowedPermutation
+from feedline._warnings import warn
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.messages import DatasetInfo
@@ -52,6 +53,9 @@ class Order:
         if recipe.is_weighted:
             self._weighted = WeightedSampler(recipe, self.selection.all_ids(), info)
         self._window = find_window(recipe, info)
+        for runs in info.runs if self._window else ():
+            if runs.window_warning:
+                warn(runs.window_warning)
         self._is_subset = self.selection.count < info.source_count
         self._cached_cycle: tuple[tuple[int, int], WindowedPermutation] | None = None
         self._cached_block: tuple[int, Rows] = (0, np.empty((0, 3), np.int64))

@@ -1,5 +1,6 @@
 """`Auto`: detects the format of the data set at a path. A new format is a line in `_FORMATS`."""
 
+import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from feedline_loader.sources.detection.voc import looks_like_voc
 from feedline_loader.sources.detection.yolo import looks_like_yolo
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile.source import find_metadata
-from feedline_loader.sources.parquet.format import PARQUET
+from feedline_loader.sources.parquet.format import PARQUET, hub_data_folder
 from feedline_loader.sources.shards.braces import has_braces
 from feedline_loader.sources.shards.find import without_braces
 from feedline_loader.sources.tfrecord.shards import looks_like_tfrecord
@@ -60,6 +61,10 @@ def detect_source(spec: specs.Auto, context: SourceContext) -> specs.Source:
         else:
             raise
     else:
+        if is_folder and (name := hub_data_folder(path, roots)):
+            return specs.Parquet(
+                os.path.join(spec.path, name), split=spec.split, classes=spec.classes
+            )
         kind = _detect_folder(path, roots) if is_folder else _detect_file(path, roots)
     if kind is specs.Folder and (metadata := find_metadata(spec, context)):
         return metadata

@@ -1,5 +1,7 @@
 """What a client must know about a source to compute the order that a recipe asks for."""
 
+import operator
+
 import msgspec
 import numpy as np
 
@@ -11,6 +13,11 @@ from feedline_protocol.errors import RecipeError
 from feedline_protocol.framing import encode_rows, sendable
 from feedline_protocol.messages import DatasetInfo, PerSample, Runs
 from feedline_protocol.sampling import Sampling
+from feedline_protocol.window import DEFAULT_WINDOW
+
+_PROBED_LABELS = 1000
+# With this many independent draws for each class, a window has about 98% of the classes.
+_DRAWS_PER_CLASS = 4
 
 
 class SamplingInfo(msgspec.Struct, frozen=True):
@@ -80,6 +87,33 @@ def _describe_runs(source: Source, sampling: Sampling | None) -> tuple[Runs, ...
             part.prefers_window,
             b"" if part.run_sizes is None else encode_rows(part.run_sizes),
             part.max_default_window,
+            _sorted_labels_warning(part, sampling.shuffle_window if sampling else None),
         )
         for part in parts
+    )
+
+
+def _sorted_labels_warning(source: Source, window: int | None) -> str:
+    """Checked only where the window is the default order, which the user may not know of."""
+    if not source.prefers_window or not source.num_classes or "label" not in source.columns():
+        return ""
+    assert source.run_starts is not None
+    # Random places, because evenly spaced ones could be in step with the classes.
+    ids = np.random.default_rng(0).integers(max(1, source.count - 1), size=_PROBED_LABELS)
+    labels, following = (
+        [np.asarray(label).tobytes() for label in source.read(each, ["label"]).columns["label"]]
+        for each in (ids, (ids + 1) % source.count)
+    )
+    classes = len(set(labels))
+    change_rate = np.mean(list(map(operator.ne, labels, following)))
+    chance_rate = np.mean(list(map(operator.ne, labels, reversed(following))))
+    window = window or min(DEFAULT_WINDOW, source.max_default_window)
+    # Each row group in a window, and each change of class within one, is a new draw of a class.
+    draws = window * (len(source.run_starts) / source.count + change_rate)
+    if change_rate >= chance_rate / 2 or draws >= _DRAWS_PER_CLASS * classes:
+        return ""
+    return (
+        f"The rows are stored sorted by class and are shuffled in windows of {window:,}, so a "
+        "batch has only some of the classes, which harms training. Write the rows in a random "
+        "order, or pass Sampling(shuffle_window=0) if the data fits in the server's --window-memory"
     )

@@ -8,7 +8,7 @@ from datasets import ClassLabel, Dataset, Features, Image, List, Value
 from feedline import Field, Loader, Recipe, ops, presets
 from feedline.sources import Auto, Mix, Parquet
 from feedline_protocol.errors import AccessError, SourceError
-from support.file_sources import column, open_local
+from support.file_sources import column, open_local, touch
 from support.images import encoded, picture
 
 NAMES = ["tench", "goldfish", "shark"]
@@ -158,3 +158,15 @@ def test_splits_are_never_joined_silently(data, names):
     assert open_local(Auto("set/*train*"), data).count == 2
     assert "several splits" in open_local(Auto("set/*.parquet"), data).warnings[0]
     assert not open_local(Parquet([f"set/{name}" for name in names]), data).warnings
+
+
+def test_the_top_folder_of_a_hub_download_is_read(data):
+    write(data / "set/data/train-00000-of-00001.parquet", label=[0, 1])
+    touch(data / "set", "README.md", ".gitattributes", "assets/logo.png")
+    assert column(open_local(Auto("set"), data), "label") == [0, 1]
+    write(data / "set/data/test-00000-of-00001.parquet", label=[2])
+    with pytest.raises(SourceError, match=r"several splits.*'set/data/\*train\*'"):
+        open_local(Auto("set"), data)
+    write(data / "set/small/train-00000-of-00001.parquet", label=[2])
+    with pytest.raises(SourceError, match="'data' and 'small'"):
+        open_local(Auto("set"), data)

@@ -91,3 +91,26 @@ def test_a_state_resumes_within_a_window_and_is_refused_for_other_data(data, ser
         assert loader.num_samples == 60
         with pytest.raises(StateError):
             loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("labels", "shuffle", "window", "warns"),
+    [
+        (np.arange(2000) // 100, True, 100, True),
+        (np.arange(2000) // 100, False, None, False),
+        (np.arange(2000) // 100, True, None, False),
+        (np.arange(2000) // 1000, True, 1000, False),
+        (np.arange(2000) % 500, True, 100, False),
+    ],
+)
+def test_rows_sorted_by_class_get_a_warning_if_a_window_lacks_classes(
+    data, server, recwarn, labels, shuffle, window, warns
+):
+    columns = {"image": [b"image"] * len(labels), "label": labels}
+    path = write_table(data / "a.parquet", columns, row_group_size=50)
+    recipe = Recipe(
+        path, [Field("label")], 10, shuffle=shuffle, sampling=Sampling(shuffle_window=window)
+    )
+    with Loader(recipe, server) as loader:
+        loader.peek()
+    assert sum("sorted by class" in str(warning.message) for warning in recwarn) == warns
