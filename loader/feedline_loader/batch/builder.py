@@ -26,6 +26,7 @@ from feedline_loader.planning.field import BatchContext, DeferredEdits, FieldPla
 from feedline_loader.planning.steps import Allocate, ImageJob, Sizes, View
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source, short_digest
+from feedline_loader.sources.mix import parts_of
 from feedline_loader.user_code.pool import Program
 from feedline_protocol.columns import Column
 from feedline_protocol.edits import Finisher
@@ -127,6 +128,8 @@ class BatchBuilder:
         self._schema = Schema(self._fields, survey)
         self.info = self._schema.dataset_info(source)
         warnings = self.info.warnings + self.data_warnings.inspect(self._fields, survey)
+        if "label" in columns:
+            warnings += tuple(filter(None, (part.label_warning for part in parts_of(source))))
         self.info = msgspec.structs.replace(self.info, warnings=warnings)
         self._add_table_columns_to_info()
         if any(isinstance(op, Decode) and op.reduced for _, op in self._decode_groups):

@@ -109,6 +109,8 @@ class Source(ABC):
     folder: bytes = b""
     """If each sample is a file: the folder that relative names start from."""
     warnings: Sequence[str] = ()
+    label_warning: str = ""
+    """For a recipe that reads the labels."""
     damage: Sequence[str] = ()
     """The subset of `warnings` that report unreadable data."""
     part_counts: tuple[int, ...] = ()

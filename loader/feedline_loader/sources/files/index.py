@@ -17,19 +17,24 @@ from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
-INDEX_VERSION = 9
+INDEX_VERSION = 10
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
 
 _COLUMN_PARTS = ("values", "offsets", "missing")
+_LOCALE_ENCODING = sys.getfilesystemencoding()
+
+ChooseEncoding = Callable[[Sequence[str]], str]
 
 
 class NameBuffer:
     """Collects names in chunks, so that millions of them never exist as Python objects at once."""
 
-    def __init__(self, names: Sequence[str] = (), encoding: str | None = None) -> None:
-        """By default names are in the locale's encoding, which suits names from the file system."""
+    def __init__(
+        self, names: Sequence[str] = (), encoding: str | ChooseEncoding = _LOCALE_ENCODING
+    ) -> None:
+        """The locale's encoding suits names from the file system."""
         self.count = 0
-        self._encoding = encoding or sys.getfilesystemencoding()
+        self._encoding = encoding
         self._chunks: list[bytes] = []
         self._absolute_bounds: list[bytes] = []
         """The smallest and largest absolute name of each chunk, to find their common folder."""
@@ -38,7 +43,9 @@ class NameBuffer:
     def extend(self, names: Sequence[str]) -> None:
         if not names:
             return
-        chunk = ("\0" + "\0".join(names)).encode(self._encoding, "surrogateescape")
+        text = "\0" + "\0".join(names)
+        encoding = self._encoding if isinstance(self._encoding, str) else self._encoding(names)
+        chunk = text.encode(encoding, "surrogateescape")
         if any(b"\0" + prefix in chunk for prefix in ABSOLUTE_PREFIXES):
             absolute = [name for name in chunk.split(b"\0") if name.startswith(ABSOLUTE_PREFIXES)]
             self._absolute_bounds += min(absolute), max(absolute)
@@ -91,6 +98,7 @@ class Metadata(msgspec.Struct, frozen=True):
     """The headings of the paths (None) and labels (the position in a label, or -1 for all of
     it). They can be read, but `columns()` leaves them out."""
     labels_are_sets: bool
+    label_warning: str
 
 
 class FileIndex:
@@ -138,6 +146,7 @@ def build_index(
     columns: Mapping[str, StoredColumn] | None = None,
     layout: str = "",
     aliases: Mapping[str, int | None] | None = None,
+    label_warning: str = "",
 ) -> FileIndex:
     # Checkpoints store the listing digest, so what is hashed must never change.
     hashed: list[bytes | memoryview] = [names.digest()]
@@ -185,6 +194,7 @@ def build_index(
         layout=layout,
         aliases={name: at for name, at in (aliases or {}).items() if name not in built_in},
         labels_are_sets=labels is not None and labels.are_sets,
+        label_warning=label_warning,
     )
     arrays["summary"] = np.frombuffer(msgspec.msgpack.encode(metadata), np.uint8)
     return FileIndex(arrays)
@@ -198,5 +208,5 @@ def cached_index(context: SourceContext, key: str, build: Callable[[], FileIndex
         return context.keep_stale or are_unchanged(context.roots, versions)
 
     # The roots are in the key because they decide which symlinks may be followed.
-    full_key = f"files {INDEX_VERSION} {context.roots.paths} {key}"
+    full_key = f"files {INDEX_VERSION} {_LOCALE_ENCODING} {context.roots.paths} {key}"
     return FileIndex(context.cached(full_key, lambda: build().arrays, is_valid))

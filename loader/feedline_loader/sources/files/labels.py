@@ -50,6 +50,11 @@ class Labels:
         spans = zip(self.offsets[ids].tolist(), self.offsets[ids + 1].tolist(), strict=True)
         return [self.values[start:end].copy() for start, end in spans]
 
+    def names(self, label: NDArray[Any], classes: Sequence[str]) -> str:
+        """One sample's class names. A label such as -1 has no name."""
+        numbers = np.flatnonzero(label == 1) if self.is_multi_hot else label.reshape(-1)
+        return ", ".join(classes[int(i)] for i in numbers.tolist() if i in range(len(classes)))
+
     def num_classes(self) -> int | None:
         if self.is_multi_hot:
             return int(self.values.shape[1])

@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 # Room for a batch whose files are larger than the mean. Files beyond that room are read singly.
 _SPARE_BYTES = 1 << 20
+_PROBED_FOR_ENCODING = 10
 
 
 def read_files(
@@ -119,6 +120,24 @@ def is_file(roots: Roots, path: str | bytes | Path) -> bool:
         return file_size(roots, os.fsencode(path)) >= 0
     except AccessError:
         return False
+
+
+def path_encoding(roots: Roots, folder: Path) -> Callable[[Sequence[str]], str]:
+    """Chooses how to encode a table's paths: as the files are named, by the locale or in UTF-8.
+
+    Checkpoints store a digest of the encoded paths, so this choice must never change.
+    """
+    locale = sys.getfilesystemencoding()
+
+    def choose(paths: Sequence[str]) -> str:
+        if locale != "utf-8" and (others := [path for path in paths if not path.isascii()]):
+            with contextlib.suppress(UnicodeError):
+                encoded = [os.fsencode(folder / path) for path in others]
+                if any(is_file(roots, path) for path in encoded[:_PROBED_FOR_ENCODING]):
+                    return locale
+        return "utf-8"
+
+    return choose
 
 
 def with_unicode_fallback(use: Callable[[bytes], Result], path: bytes, roots: Roots) -> Result:

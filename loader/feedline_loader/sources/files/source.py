@@ -80,6 +80,7 @@ class FileSource(Source):
         self.is_multi_hot = index.metadata.is_multi_hot
         self.labels_are_names = index.metadata.labels_are_names
         self.warnings = index.metadata.warnings
+        self.label_warning = index.metadata.label_warning
         self.listing_digest = index.metadata.listing_digest
         self.labels_are_sets = index.metadata.labels_are_sets
         self.table_columns = index.metadata.table_columns
@@ -234,12 +235,8 @@ class FileSource(Source):
         return self._class_names(labels) if self.labels_are_names else labels
 
     def _class_names(self, labels: Column) -> list[str]:
-        classes = self.classes or ()
-        if self.is_multi_hot:
-            labels = [np.flatnonzero(row == 1) for row in labels]
-        # A `missing_label` may have no class.
-        rows = (row.reshape(-1).tolist() for row in labels)
-        return [", ".join(classes[int(i)] for i in row if i in range(len(classes))) for row in rows]
+        assert self.index.labels is not None
+        return [self.index.labels.names(label, self.classes or ()) for label in labels]
 
     def _measured_ids(self) -> Ids:
         measured = self.count if self.count <= _MAX_FULLY_MEASURED else _MEASURED_SUBSET

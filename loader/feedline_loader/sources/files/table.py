@@ -1,4 +1,4 @@
-"""Indexes a table whose values are already typed, as in `Items`, JSON Lines and Parquet."""
+"""Indexes a table whose values are already typed, as in `Items` and Parquet."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline_loader.sources.files.columns import store_columns
-from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index
+from feedline_loader.sources.files.index import ChooseEncoding, FileIndex, NameBuffer, build_index
 from feedline_loader.sources.files.labels import (
     Labels,
     Locate,
@@ -35,6 +35,7 @@ class Table:
     columns: Mapping[str, Column] = field(default_factory=dict)
     """The other columns: arrays, or lists of Python values with None for a missing value."""
     layout: str = ""
+    path_encoding: str | ChooseEncoding = "utf-8"
 
     def index(
         self, classes: tuple[str, ...] | None, versions: dict[bytes, FileVersion]
@@ -62,7 +63,7 @@ class Table:
             lambda path: not isinstance(path, str) or not path or "\0" in path,
             f"the {kind} path is {{}}. Correct it, or remove the row",
         )
-        return NameBuffer(paths, encoding="utf-8")
+        return NameBuffer(paths, self.path_encoding)
 
     def _parse_labels(
         self, classes: tuple[str, ...] | None

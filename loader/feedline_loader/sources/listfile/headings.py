@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.listfile.lines import is_number
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import ListFile
@@ -18,7 +17,7 @@ MASK = re.compile(r".*(mask|seg|annotation|trimap).*|gt")
 PLURALS = ("labels", "classes", "targets", "tags")
 _INDEX = re.compile(r"|#|id|idx|index|no\.?|row|unnamed:_0|(image|img)_?id")
 _NO_LABEL = re.compile(r"notes|remarks|comments|url|split")
-_CAPTION = re.compile(r"(.*_)?(caption|text|prompt|description|sentence)s?_?\d*")
+_CAPTION = re.compile(r"(.*_)?(caption|text|title|prompt|description|sentence)s?_?\d*")
 
 
 def normalize(heading: str) -> str:
@@ -31,6 +30,10 @@ def is_path(heading: str) -> bool:
 
 def is_label(heading: str) -> bool:
     return bool(_LABEL.fullmatch(normalize(heading)))
+
+
+def is_unlikely_label(heading: str) -> bool:
+    return any(pattern.fullmatch(normalize(heading)) for pattern in (_NO_LABEL, _CAPTION))
 
 
 def position_of(name: str, header: Sequence[str]) -> int | None:
@@ -49,7 +52,8 @@ def label_columns(
     others = [i for i, name in enumerate(names) if i not in paths and not _INDEX.fullmatch(name)]
     if not others and 0 in paths and len(header) == len(paths) + 1 == 2:
         return (1,)  # In a list such as "image,id", the id is the label, not a row number.
-    others = [i for i in others if not _NO_LABEL.fullmatch(names[i])]
+    are_unlikely = all(is_unlikely_label(names[i]) for i in others)
+    others = [i for i in others if are_unlikely or not _NO_LABEL.fullmatch(names[i])]
     # Next to an x, a y is a coordinate. A template may use the label, as in {class}/{file}.
     xs = {"y" + names[i][1:] for i in others if names[i].startswith("x")}
     named = [i for i, name in enumerate(names) if is_label(name) and name not in xs]
@@ -58,20 +62,13 @@ def label_columns(
     values = {cells[i] for cells in samples for i in chosen if i < len(cells)} - {""}
     numbered = all(names[i][-1:].isdigit() for i in chosen)
     flags = all(is_number(value) and float(value) in (-1, 0, 1) for value in values)
-    is_clear = len(chosen) == 1 or numbered or flags
-    are_captions = all(_CAPTION.fullmatch(names[i]) for i in chosen)
-    if "file_name" in header and Path(spec.path).name in METADATA_FILES and not named:
-        # These files often have many columns and no label.
-        is_other = any(v.count(" ") > 2 or v.startswith("[") or is_image_name(v) for v in values)
-        return tuple(chosen) if is_clear and not (is_other or are_captions) else ()
-    if are_captions and not (spec.label_type or spec.label_separator or spec.classes):
-        # Class names repeat, and captions do not.
-        filled = sum(any(cells[i : i + 1]) for cells in samples for i in chosen)
-        return tuple(chosen) if len(chosen) == 1 and len(values) < 0.9 * filled else ()
-    if not is_clear:
-        headings = tuple(header[i] for i in chosen)
-        raise SourceError(
-            f"{where}: any of the columns {headings} may be the label. Pass "
-            f"label_column={headings[0]!r}, a tuple for several, or () for none"
-        )
-    return tuple(chosen)
+    if len(chosen) == 1 or numbered or flags:
+        return tuple(chosen)
+    # Hugging Face's metadata files often have many columns and no label.
+    if not named and (are_unlikely or Path(spec.path).name in METADATA_FILES):
+        return ()
+    headings = tuple(header[i] for i in chosen)
+    raise SourceError(
+        f"{where}: any of the columns {headings} may be the label. Pass "
+        f"label_column={headings[0]!r}, a tuple for several, or () for none"
+    )

@@ -40,6 +40,7 @@ class Layout:
     """Whether the paths usually end in an image extension."""
     mask: int | None
     """The column of the masks' paths."""
+    is_json: bool
 
     @cached_property
     def path_columns(self) -> set[int]:
@@ -57,7 +58,8 @@ class Layout:
         names = {i: str(i) for i in range(max(self.width, len(header)))}
         names |= {i: name for i, name in enumerate(header) if name and header.index(name) == i}
         used = {self.mask, *self.label_columns}
-        if self.spec.label_from or self.spec.label_separator:  # The label is not the whole cell.
+        # In these cases the label may differ from the cell.
+        if self.spec.label_from or self.spec.label_separator or self.has_unlikely_labels:
             used -= {i for i in self.label_columns if names[i] not in (str(i), "label")}
         if not self.rule.template:
             used.add(self.rule.column % self.width)
@@ -66,6 +68,14 @@ class Layout:
     @property
     def label_headings(self) -> list[str]:
         return [name for i in self.label_columns for name in (self.header or [])[i : i + 1]]
+
+    @property
+    def has_unlikely_labels(self) -> bool:
+        """Whether the labels are a column such as `caption`, only because there is no other."""
+        spec, names = self.spec, self.label_headings
+        options = spec.label_type, spec.label_separator, spec.label_from, spec.classes
+        is_guess = spec.label_column is None and spec.missing_label is None and not any(options)
+        return is_guess and bool(names) and all(map(headings.is_unlikely_label, names))
 
     def name_of(self, column: int) -> str:
         """A column's heading or position, for messages."""
@@ -76,6 +86,10 @@ class Layout:
         if not self.has_suffixes or is_image_name(path) or _PATH_LIKE.fullmatch(path):
             return False
         return not self.rule.exists(path)
+
+
+def no_images_error(title: str) -> SourceError:
+    return SourceError(f"{title} names no images. A list has a path on each line")
 
 
 def split_rows(head: Sequence[Line], rule: PathRule) -> list[Row]:
@@ -90,7 +104,7 @@ def find_layout(
     start = 1 if is_json else _first_sample_row(rows, rule, spec, title)
     samples = [cells for _, cells in rows[start:]]
     if not samples:
-        raise SourceError(f"{title} names no images. A list has a path on each line")
+        raise no_images_error(title)
     width = len(rows[0][1]) if is_json else Counter(map(len, samples)).most_common(1)[0][0]
     header = _find_header(rows[:start], width, rule, spec) if start else None
     where = f"{title}, line {rows[start - bool(header)][0]}"
@@ -143,7 +157,7 @@ def find_layout(
     first_line = rows[start - 1][0] + 1 if start and not is_json else spec.skip_lines + 1
     suffixes = sum(is_image_name(rule.path(cells)) for cells in samples)
     has_suffixes = suffixes >= len(samples) / 2 and not rule.template
-    return Layout(spec, title, rule, first_line, header, width, labels, has_suffixes, mask)
+    return Layout(spec, title, rule, first_line, header, width, labels, has_suffixes, mask, is_json)
 
 
 def _find_header(rows: list[Row], width: int, rule: PathRule, spec: ListFile) -> list[str] | None:

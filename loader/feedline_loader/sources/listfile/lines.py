@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -17,15 +18,18 @@ SplitLine = tuple[int, str, list[str]]
 
 _MAX_LINE_LENGTH = 1 << 24
 _BLOCK_BYTES = 1 << 20
+_MAX_LINES_IN_CELL = 100_000
 # With these delimiters, text is often written unquoted, so a cell may just start with a quotation.
 _STARTS_WITH_QUOTATION = {
     delimiter: re.compile(rf'(^|[{delimiter}]) *"([^"{delimiter}]|"")*" *[^"{delimiter} ]')
     for delimiter in "\t|"
 }
 
+csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE_LENGTH))
 
-def read_lines(file: BinaryIO, encoding: str, title: str) -> Iterator[Line]:
-    """Reads from the start of the file, and removes line endings of any kind."""
+
+def read_lines(file: BinaryIO, encoding: str, title: str, skip: int = 0) -> Iterator[Line]:
+    """The file's lines after the first `skip`, without line endings of any kind."""
     file.seek(0)
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)(), translate=True)
@@ -51,7 +55,7 @@ def read_lines(file: BinaryIO, encoding: str, title: str) -> Iterator[Line]:
         # A concatenation of files has a byte order mark at the start of each.
         lines = text.replace("\n\ufeff", "\n").split("\n")
         partial_line = lines.pop() if block else ""
-        yield from enumerate(lines, number)
+        yield from itertools.islice(enumerate(lines, number), max(0, skip + 1 - number), None)
         number += len(lines)
         if not block:
             return
@@ -60,6 +64,15 @@ def read_lines(file: BinaryIO, encoding: str, title: str) -> Iterator[Line]:
                 f"{title}, line {number}: the line has over {_MAX_LINE_LENGTH:,} characters. "
                 "A list has one path per line"
             )
+
+
+def read_head(lines: Iterator[Line], count: int) -> list[Line]:
+    """The first lines that are not blank. If they end inside quotes, also the closing line."""
+    head = list(itertools.islice((line for line in lines if line[1].strip()), count))
+    if sum(text.count('"') for _, text in head) % 2:
+        rest = itertools.islice(lines, _MAX_LINES_IN_CELL)
+        head += itertools.islice((line for line in rest if line[1].count('"') % 2), 1)
+    return head
 
 
 def split_lines(lines: Iterable[Line], delimiter: str, title: str) -> Iterator[SplitLine]:

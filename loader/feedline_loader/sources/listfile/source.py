@@ -1,12 +1,14 @@
 """Opens a list file, and builds its index."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import os
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -14,13 +16,13 @@ from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.columns import store_columns
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index, cached_index
 from feedline_loader.sources.files.names import is_image_name, is_junk
-from feedline_loader.sources.files.reader import is_file
+from feedline_loader.sources.files.reader import is_file, path_encoding
 from feedline_loader.sources.files.source import PROBED_PATHS, FileSource
 from feedline_loader.sources.listfile import headings, json_lines
 from feedline_loader.sources.listfile.cells import Cells
 from feedline_loader.sources.listfile.labels import LabelParser
-from feedline_loader.sources.listfile.layout import Layout, find_layout, split_rows
-from feedline_loader.sources.listfile.lines import Line, read_lines
+from feedline_loader.sources.listfile.layout import Layout, find_layout, no_images_error, split_rows
+from feedline_loader.sources.listfile.lines import Line, read_head, read_lines
 from feedline_loader.sources.listfile.paths import (
     PathRule,
     find_path_rule,
@@ -31,7 +33,7 @@ from feedline_loader.sources.listfile.samples import read_samples
 from feedline_loader.sources.listfile.template import suggest_template
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
-from feedline_loader.storage.versions import version_before_reading
+from feedline_loader.storage.versions import FileVersion, version_before_reading
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import Auto, ListFile
 
@@ -66,17 +68,25 @@ def find_metadata(spec: Auto, context: SourceContext) -> ListFile | None:
         line = context.roots.read_head(folder / name, 1 << 16).partition(b"\n")[0]
         keys = re.findall(rb'"(\w+)"\s*:' if name.endswith("jsonl") else rb"\w+", line)
         if b"file_name" in keys:
-            # Class folders still give the labels if the list has none.
-            has_labels = any(headings.is_label(key.decode()) for key in keys)
-            folders = [f for f in context.roots.listdir(folder).folders if not is_junk(f)]
-            return ListFile(
+            metadata = ListFile(
                 os.path.join(spec.path, name),
                 path_column="file_name",
-                label_from="folder" if len(folders) > 1 and not has_labels else None,
                 split=spec.split,
                 classes=spec.classes,
             )
+            if any(headings.is_label(key.decode()) for key in keys):
+                return metadata
+            if _has_class_folders(folder, context):
+                return msgspec.structs.replace(metadata, label_from="folder")
+            return msgspec.structs.replace(metadata, label_column=())
     return None
+
+
+def _has_class_folders(folder: Path, context: SourceContext) -> bool:
+    listing = context.roots.listdir(folder)
+    # Folders such as `images` and `conditioning_images` hold the files of different columns.
+    classes = [name for name in listing.folders if not is_junk(name) and name.lower() != "images"]
+    return len(classes) > 1 and not any(map(is_image_name, listing.files))
 
 
 def _read_list(
@@ -84,36 +94,50 @@ def _read_list(
 ) -> FileIndex:
     versions = {os.fsencode(path): version_before_reading(context.roots, path)}
     with open(context.roots.open(path), "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        lines = itertools.islice(read_lines(file, spec.encoding, title), spec.skip_lines, None)
-        head = list(itertools.islice((line for line in lines if line[1].strip()), PROBED_PATHS))
-        is_json = json_lines.is_json(head)
-        layout, prefix = _probe(head, spec, folder, title, is_json, context)
-        lines = itertools.islice(
-            read_lines(file, spec.encoding, title), layout.first_line - 1, None
-        )
-        names, masks = NameBuffer(encoding="utf-8"), NameBuffer(encoding="utf-8")
-        label_parser = LabelParser(layout)
-        cells: dict[str, Cells] = defaultdict(Cells)
-        values: dict[str, list[Any]] = {}
-        for samples in (
-            json_lines.read_records(lines, layout, values)
-            if is_json
-            else read_samples(lines, layout)
-        ):
-            names.extend(normalize_paths(samples.paths, prefix))
-            label_parser.extend(samples)
-            for position, texts in samples.cells.items():
-                if position != layout.mask:
-                    cells[layout.other_columns[position]].extend(texts)
-                elif all(texts):
-                    masks.extend(normalize_paths(texts, prefix))
-                else:
-                    where = f"{title}, line {samples.lines[texts.index('')]}"
-                    raise SourceError(f"{where}: there is no mask path. Add it, or remove the line")
-            context.progress("Reading the list", file.tell(), size)
+        head = read_head(read_lines(file, spec.encoding, title, spec.skip_lines), PROBED_PATHS)
+        layout, prefix = _probe(head, spec, folder, title, context)
+        if layout.has_unlikely_labels:
+            # Programs and saved states may rely on such labels in a CSV file, so they are kept
+            # wherever they are valid.
+            if not layout.is_json:
+                with contextlib.suppress(SourceError):
+                    return _build_index(file, layout, prefix, folder, versions, context)
+            layout = dataclasses.replace(layout, labels=())
+        return _build_index(file, layout, prefix, folder, versions, context)
+
+
+def _build_index(
+    file: BinaryIO,
+    layout: Layout,
+    prefix: str,
+    folder: Path,
+    versions: dict[bytes, FileVersion],
+    context: SourceContext,
+) -> FileIndex:
+    title, size = layout.title, os.fstat(file.fileno()).st_size
+    lines = read_lines(file, layout.spec.encoding, title, layout.first_line - 1)
+    names, masks = (NameBuffer(encoding=path_encoding(context.roots, folder)) for _ in range(2))
+    label_parser = LabelParser(layout)
+    cells: dict[str, Cells] = defaultdict(Cells)
+    values: dict[str, list[Any]] = {}
+    for samples in (
+        json_lines.read_records(lines, layout, values)
+        if layout.is_json
+        else read_samples(lines, layout)
+    ):
+        names.extend(normalize_paths(samples.paths, prefix))
+        label_parser.extend(samples)
+        for position, texts in samples.cells.items():
+            if position != layout.mask:
+                cells[layout.other_columns[position]].extend(texts)
+            elif all(texts):
+                masks.extend(normalize_paths(texts, prefix))
+            else:
+                where = f"{title}, line {samples.lines[texts.index('')]}"
+                raise SourceError(f"{where}: there is no mask path. Add it, or remove the line")
+        context.progress("Reading the list", file.tell(), size)
     if not names.count:
-        raise SourceError(f"{title} names no images. A list has a path on each line")
+        raise no_images_error(title)
     labels, classes = label_parser.parse()
     columns = dict(store_columns(values))
     # A column that has neither a heading nor a value is a stray delimiter.
@@ -127,7 +151,14 @@ def _read_list(
         for name in itertools.filterfalse(headings.is_label, layout.label_headings):
             if (typed := label_parser.cells.typed(layout.rule.delimiter)).dtype != "int64":
                 columns.setdefault(name, typed)
-    warnings = label_parser.warnings
+    warnings, label_warning = label_parser.warnings, ""
+    if labels and layout.has_unlikely_labels:
+        column = layout.name_of(layout.label_columns[0])
+        warnings = []
+        label_warning = (
+            f"{title}: the labels are read from the column {column}, which may not hold any. If it "
+            f"does, pass label_column={column}. If not, pass label_column=() or label_from='folder'"
+        )
     del label_parser, cells, values  # Memory use peaks while the index is built.
     return build_index(
         names,
@@ -137,14 +168,15 @@ def _read_list(
         warnings,
         versions,
         columns=columns,
-        layout=_describe(layout, is_json, has_labels=labels is not None),
+        layout=_describe(layout, has_labels=labels is not None),
         aliases=_aliases(layout, has_labels=labels is not None),
+        label_warning=label_warning,
     )
 
 
 def _aliases(layout: Layout, *, has_labels: bool) -> dict[str, int | None]:
     positions: dict[int, int | None] = {}
-    if has_labels:
+    if has_labels and not layout.has_unlikely_labels:
         columns = layout.label_columns
         positions = {column: i if len(columns) > 1 else -1 for i, column in enumerate(columns)}
     if not layout.rule.template:
@@ -154,12 +186,7 @@ def _aliases(layout: Layout, *, has_labels: bool) -> dict[str, int | None]:
 
 
 def _probe(
-    head: list[Line],
-    spec: ListFile,
-    folder: Path,
-    title: str,
-    is_json: bool,
-    context: SourceContext,
+    head: list[Line], spec: ListFile, folder: Path, title: str, context: SourceContext
 ) -> tuple[Layout, str]:
     """The layout, and the prefix that makes the paths relative to `folder`."""
 
@@ -169,8 +196,8 @@ def _probe(
         return is_file(context.roots, path if is_url(path) else os.path.join(bytes(folder), path))
 
     if not head:
-        raise SourceError(f"{title} names no images. A list has a path on each line")
-    if is_json:
+        raise no_images_error(title)
+    if is_json := json_lines.is_json(head):
         head = json_lines.as_csv(head, title)
         spec = msgspec.structs.replace(spec, delimiter=",", header=True)
     if is_url(folder) or any("://" in text for _, text in head):
@@ -211,10 +238,11 @@ def _path_hint(
     return f"pass path_template={template!r}" if brace else None
 
 
-def _describe(layout: Layout, is_json: bool, *, has_labels: bool) -> str:
+def _describe(layout: Layout, *, has_labels: bool) -> str:
     spec, rule = layout.spec, layout.rule
     header = f"a header on line {layout.first_line - 1}" if layout.header else "no header"
-    form = "JSON Lines" if is_json else f"A list with the delimiter {rule.delimiter!r} and {header}"
+    form = f"A list with the delimiter {rule.delimiter!r} and {header}"
+    form = "JSON Lines" if layout.is_json else form
     paths = f"column {layout.name_of(rule.column)}"
     parts = [form, f"Paths: {repr(spec.path_template) if rule.template else paths}"]
     if layout.mask is not None:

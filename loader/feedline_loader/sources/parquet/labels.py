@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -101,12 +100,7 @@ class LabelColumn:
 
     def class_names(self, labels: Column) -> list[str | None]:
         classes = self.classes or ()
-
-        def name(label: Any) -> str:
-            numbers = np.flatnonzero(label == 1) if self.labels.is_multi_hot else label.reshape(-1)
-            return ", ".join(classes[number] for number in numbers if number != _UNLABELLED)
-
-        return [None if label is None else name(label) for label in labels]
+        return [None if label is None else self.labels.names(label, classes) for label in labels]
 
     def digest_parts(self) -> list[bytes | memoryview]:
         return [*self.labels.digest_parts(), self._missing.astype("<i8").data]

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,6 +96,10 @@ CELEBA = "2\nBald Smiling Young\nx/a.jpg -1  1 -1\nb.PNG  1 -1 -1\n"
         ("file,x,y,w,h,class\nx/a.jpg,1,2,3,4,7\nb.PNG,1,2,3,4,8", {}, [7, 8], None),
         ("x,y\nx/a.jpg,7\nb.PNG,8", {}, [7, 8], None),
         ("file,caption\nx/a.jpg,A cat\nb.PNG,", {}, None, None),
+        ("file,caption\nx/a.jpg,A cat\nb.PNG,A dog", {}, [0, 1], ("A cat", "A dog")),
+        ("file,split\nx/a.jpg,train\nb.PNG,test", {}, [1, 0], ("test", "train")),
+        ("file,title,url\nx/a.jpg,A cat,u\nb.PNG,A dog,v", {}, None, None),
+        ('{"f": "x/a.jpg", "text": "A cat"}\n{"f": "b.PNG", "text": "A dog"}', {}, None, None),
         ("file,description\nx/a.jpg,cat\nb.PNG,cat", {}, [0, 0], ("cat",)),
         ("file,text\nx/a.jpg,B\nb.PNG,A", {"label_type": "name"}, [1, 0], ("A", "B")),
         ("file,age,split,Remarks\nx/a.jpg,7,train,ok\nb.PNG,8,test,", {}, [7, 8], None),
@@ -220,18 +225,27 @@ def test_paths_with_a_leading_slash_are_found_under_root(listed, data):
     assert column(listed(f"{data}/b.PNG 1", root="x"), "image") == [b"b.PNG"]
 
 
-def test_a_utf8_list_is_read_in_another_locale(data):
-    touch(data, "猫/1.jpg")
-    (data / "list").write_text("猫/1.jpg,0", "utf-8")
+@pytest.mark.skipif(not Path("/usr/share/i18n/charmaps/GBK.gz").exists(), reason="needs locales")
+def test_a_gbk_locale_reads_files_named_in_utf8_and_in_gbk(data, tmp_path):
+    subprocess.run(["localedef", "-c", "-f", "GBK", "-i", "POSIX", tmp_path / "C.GBK"], check=False)
+    for encoding in ("utf-8", "gbk"):
+        touch(data, os.fsdecode(f"{encoding}/猫/1.jpg".encode(encoding)))
+        (data / encoding / "list").write_text("猫/1.jpg,0", "utf-8")
     code = (
         "import pathlib, sys; from support.file_sources import *\n"
-        "from feedline_protocol.sources import ListFile\n"
-        "source = open_local(ListFile('list'), pathlib.Path(sys.argv[1]))\n"
-        "print(sys.getfilesystemencoding(), column(source, 'image')[0].hex())"
+        "from feedline_protocol.sources import Items, ListFile\n"
+        "print(sys.getfilesystemencoding())\n"
+        "for root in 'utf-8', 'gbk':\n"
+        "  for spec in ListFile(root + '/list'), Items(['\\u732b/1.jpg'], [0], root=root):\n"
+        "    source = open_local(spec, pathlib.Path(sys.argv[1]))\n"
+        "    print(column(source, 'image')[0].hex(), source.listing_digest)"
     )
-    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", code, data], env=os.environ | locale)
-    assert output.decode().split() == ["ascii", "猫/1.jpg".encode().hex()]
+    locale = {"LC_ALL": "C.GBK", "LOCPATH": str(tmp_path), "PYTHONUTF8": "0"}
+    env = os.environ | locale | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", code, data], env=env, text=True)
+    in_utf8 = "utf-8/猫/1.jpg".encode().hex(), open_local(Auto("utf-8/list"), data).listing_digest
+    in_gbk = "gbk/猫/1.jpg".encode("gbk").hex(), "8d2b9ef0be8c5bbf"  # As 231d092 computes it.
+    assert output.split() == ["gbk", *in_utf8 * 2, *in_gbk * 2]
 
 
 def test_further_columns_are_cached_and_leave_the_digests_alone(listed, data):
@@ -251,6 +265,10 @@ def test_a_folder_is_read_through_its_metadata_only_if_that_has_file_name(data):
     (data / "metadata.csv").write_text("file_name,text,age\ndog/b.jpg,A dog,3\ncat/a.jpg,A cat,4")
     source = open_local(Auto("."), data)
     assert (column(source, "text"), column(source, "label")) == (["A dog", "A cat"], [1, 0])
+    touch(data, "c.jpg")
+    (data / "metadata.csv").write_text("file_name,text\nc.jpg,An eel\ncat/a.jpg,A cat")
+    assert open_local(Auto("."), data).columns() == ["image", "path", "text"]
+    (data / "c.jpg").unlink()
     (data / "metadata.csv").write_text("isic_id,age\nb,3")
     assert column(open_local(Auto("."), data), "path") == ["cat/a.jpg", "dog/b.jpg"]
 
@@ -286,8 +304,9 @@ def test_a_default_does_not_hide_a_heading_in_another_case(listed):
         source.require("weight", optional=True)
 
 
-def test_cells_of_many_lines_do_not_confuse_the_layout(listed):
-    report = "\n".join(f"Finding {number}" for number in range(35))
+@pytest.mark.parametrize("lines", [35, 150, 15_000])
+def test_cells_of_many_lines_do_not_confuse_the_layout(listed, lines):
+    report = "\n".join(f"Finding {number}" for number in range(lines))
     source = listed("label,report,file\n" + f'1,"{report}",x/a.jpg\n' * 4)
     assert (column(source, "report"), column(source, "label")) == ([report] * 4, [1] * 4)
 

@@ -140,3 +140,14 @@ def test_a_folder_with_metadata_gives_what_datasets_reads(frame, photos, data, f
     source = open_local(sources.Auto("."), data)
     assert source.columns() == ["image", "path", *theirs]
     assert {name: column(source, name) for name in theirs} == theirs
+
+
+def test_a_lone_column_of_captions_warns_only_a_recipe_that_reads_labels(
+    frame, photos, tmp_path, server
+):
+    frame[["file_name", "caption"]].to_csv(tmp_path / "table", index=False)
+    source = sources.ListFile(tmp_path / "table", root=photos)
+    (batch,) = batches(source, server, Field("caption"), Field("class_name"))
+    assert list(batch["caption"]) == list(batch["class_name"]) == frame.caption.tolist()
+    with pytest.warns(FeedlineWarning, match="labels are read from the column 'caption'"):
+        batches(source, server, Field("label"))
