@@ -18,9 +18,9 @@ from feedline_loader.sources.detection.index import (
     to_corners,
 )
 from feedline_loader.sources.detection.source import DetectionSource
-from feedline_loader.sources.files.columns import StoredColumn
+from feedline_loader.sources.files.columns import StoredColumn, position_of
 from feedline_loader.sources.files.labels import class_name_warnings, encode_class_names, factorize
-from feedline_loader.sources.listfile.headings import is_label, position_of
+from feedline_loader.sources.listfile.headings import is_label
 from feedline_loader.sources.listfile.source import open_list
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids

@@ -3,7 +3,8 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +53,18 @@ class StoredColumn:
         if self.dtype == "str":
             return str(row.data, "utf-8", "surrogatepass")
         return msgspec.msgpack.decode(row.data) if self.dtype == "object" else row.copy()
+
+
+def normalize(heading: str) -> str:
+    return re.sub(r"[ -]", "_", heading.lower())
+
+
+def position_of(name: str, header: Sequence[str]) -> int | None:
+    """The column with this heading, or else the only one that differs just in case or spaces."""
+    if name in header:
+        return header.index(name)
+    alike = [i for i, heading in enumerate(header) if normalize(heading) == normalize(name)]
+    return alike[0] if len(alike) == 1 else None
 
 
 def store_columns(columns: Mapping[str, Column]) -> Iterator[tuple[str, StoredColumn]]:

@@ -1,9 +1,10 @@
 """Tells from a table's headings what its columns hold."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
+from feedline_loader.sources.files.columns import normalize
 from feedline_loader.sources.listfile.lines import is_number
 from feedline_protocol.errors import SourceError
 from feedline_protocol.sources import ListFile
@@ -20,10 +21,6 @@ _NO_LABEL = re.compile(r"notes|remarks|comments|url|split")
 _CAPTION = re.compile(r"(.*_)?(caption|text|title|prompt|description|sentence)s?_?\d*")
 
 
-def normalize(heading: str) -> str:
-    return re.sub(r"[ -]", "_", heading.lower())
-
-
 def is_path(heading: str) -> bool:
     return bool(_PATH.fullmatch(normalize(heading)))
 
@@ -34,14 +31,6 @@ def is_label(heading: str) -> bool:
 
 def is_unlikely_label(heading: str) -> bool:
     return any(pattern.fullmatch(normalize(heading)) for pattern in (_NO_LABEL, _CAPTION))
-
-
-def position_of(name: str, header: Sequence[str]) -> int | None:
-    """The column with this heading, or else the only one that differs just in case or spaces."""
-    if name in header:
-        return header.index(name)
-    alike = [i for i, heading in enumerate(header) if normalize(heading) == normalize(name)]
-    return alike[0] if len(alike) == 1 else None
 
 
 def label_columns(

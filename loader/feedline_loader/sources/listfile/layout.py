@@ -8,9 +8,9 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from feedline_loader.sources.files.columns import normalize, position_of
 from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.listfile import headings
-from feedline_loader.sources.listfile.headings import position_of
 from feedline_loader.sources.listfile.lines import Line, is_number
 from feedline_loader.sources.listfile.paths import PathRule, split_head
 from feedline_loader.sources.listfile.template import Template
@@ -120,7 +120,7 @@ def find_layout(
 
     if isinstance(spec.path_column, str):
         position(spec.path_column, "path_column")  # Validates it.
-    names = list(map(headings.normalize, header or ()))
+    names = list(map(normalize, header or ()))
     path = rule.column % width
     images = [i for i in range(width) if all(is_image_name(r[i]) for r in samples if i < len(r))]
     if spec.mask_column is not None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from feedline_loader.sources.files.columns import position_of
 from feedline_loader.sources.files.names import is_image_name
-from feedline_loader.sources.listfile.headings import position_of
 from feedline_loader.sources.listfile.lines import Line, SplitLine, split_lines
 from feedline_loader.sources.listfile.template import Template
 from feedline_protocol.errors import SourceError

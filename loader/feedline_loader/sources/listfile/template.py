@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from feedline_loader.sources.files.columns import position_of
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.sources.listfile import headings
 from feedline_loader.storage.roots import Roots
@@ -30,7 +31,7 @@ class Template(NamedTuple):
         for literal, name, width, _ in string.Formatter().parse(template):
             text += literal.replace("{", "{{").replace("}", "}}")
             if name is not None:
-                column = int(name) if name.isdecimal() else headings.position_of(name, header)
+                column = int(name) if name.isdecimal() else position_of(name, header)
                 if column is None:
                     return None
                 text += f"{{{column}:0>{int((width or '0').rstrip('d'))}}}"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from feedline_loader.sources.files.columns import position_of
 from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.parquet.index import ParquetIndex
 from feedline_protocol.errors import SourceError
@@ -33,9 +34,9 @@ class Layout:
     def choose(self, role: str, given: str | None, *candidates: Sequence[str]) -> None:
         """`candidates` are lists of columns. The first list that has any column decides."""
         if given is not None:
-            if given not in self.names:
+            if (position := position_of(given, self.names)) is None:
                 raise SourceError(f"{self.describe_missing(given)}. Correct {role}_column=")
-            self.roles[role] = given
+            self.roles[role] = self.names[position]
             return
         free = ([name for name in names if name not in self.roles.values()] for names in candidates)
         if len(found := next(filter(None, free), [])) == 1:

@@ -39,11 +39,15 @@ def open_path_table(
         return None
     if any(name not in index.leaves or index.may_have_nulls(name) for name in files):
         return None
+    if not all(index.leaves[name].is_text for name in files):
+        return None
     if source.labels and (not source.labels.is_complete or index.leaves[roles["label"]].classes):
         return None
 
     def build() -> dict[str, Any]:
         columns = {name: _read_column(source, name) for name in index.leaves}
+        for name in files:
+            columns[name] = [path.replace("\\", "/") for path in columns[name]]
         labels, masks = (columns.get(roles.get(role, "")) for role in ("label", "mask"))
         if isinstance(labels, list):
             labels = [
@@ -60,7 +64,7 @@ def open_path_table(
         )
         return table.index(spec.classes, {}).arrays
 
-    key = f"paths 1 {INDEX_VERSION} {roles} {spec.classes}"
+    key = f"paths 2 {INDEX_VERSION} {roles} {spec.classes}"
     try:
         return _PathTableSource(source, FileIndex(index.shards.cached(key, build)), context)
     finally:

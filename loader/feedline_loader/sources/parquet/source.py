@@ -157,7 +157,7 @@ class ParquetSource(ShardSource):
     ) -> list[Any]:
         """Fill in the images that are stored as a path instead of as bytes."""
         wanted = {
-            row: path.encode(errors="surrogateescape")
+            row: path.replace("\\", "/").encode(errors="surrogateescape")
             for row, path in enumerate(paths)
             if images[row] is None and path and "\0" not in path
         }

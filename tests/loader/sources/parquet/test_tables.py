@@ -58,6 +58,14 @@ def test_a_dataframe_of_paths_is_a_list_of_files(data):
     assert not moved.is_current()
 
 
+@pytest.mark.parametrize("label", [1, None])
+def test_backslashes_and_letter_case_are_read_as_in_a_list_file(data, label):
+    touch(data, *PATHS)
+    write_table(data / "a.parquet", {"FILE": ["b\\1.jpg", "b\\3.jpg"], "KIND": [7, label]})
+    source = open_local(Parquet("a.parquet", label_column="kind"), data)
+    assert (contents(source), source.num_classes) == (["b/1.jpg", "b/3.jpg"], 8)
+
+
 def test_paths_in_a_table_stay_beneath_the_roots(data):
     touch(data.parent, "data/a.jpg", "secret.jpg")
     for number, path in enumerate(["../secret.jpg", str(data.parent / "secret.jpg")]):
