@@ -22,6 +22,7 @@ from feedline_loader.sources.detection.voc import open_voc
 from feedline_loader.sources.detection.yolo import open_yolo
 from feedline_loader.sources.file_kinds import raise_if_other_kind
 from feedline_loader.sources.files.items import open_items
+from feedline_loader.sources.listfile.metadata import open_with_metadata
 from feedline_loader.sources.listfile.source import open_list
 from feedline_loader.sources.mix import open_mix
 from feedline_loader.sources.parquet import open_parquet
@@ -36,7 +37,7 @@ __all__ = ["Source", "SourceContext", "open_source"]
 
 _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
     specs.Arrays: ArraySource,
-    specs.Auto: lambda spec, context: open_source(detect_source(spec, context), context),
+    specs.Auto: lambda spec, context: _open_auto(spec, context),
     specs.BoxTable: open_box_table,
     specs.COCO: open_coco,
     specs.Dataset: DatasetSource,
@@ -92,6 +93,13 @@ def _raise_if_in_archive(spec: specs.Source, context: SourceContext) -> None:
                     f"{type(spec).__name__}: {option}={path!r} leads into an archive, and only "
                     f"Folder reads inside archives. Unpack {found.file.name!r} first"
                 ) from None
+
+
+def _open_auto(spec: specs.Auto, context: SourceContext) -> Source:
+    found = detect_source(spec, context)
+    if isinstance(found, specs.ListFile) and found.path != spec.path:
+        return open_with_metadata(spec, found, context)
+    return open_source(found, context)
 
 
 def _open_classes(

@@ -13,7 +13,7 @@ from feedline_loader.sources.detection.coco import looks_like_coco
 from feedline_loader.sources.detection.voc import looks_like_voc
 from feedline_loader.sources.detection.yolo import looks_like_yolo
 from feedline_loader.sources.files.names import is_image_name, is_junk
-from feedline_loader.sources.listfile.source import find_metadata
+from feedline_loader.sources.listfile.metadata import find_metadata
 from feedline_loader.sources.parquet.format import PARQUET, hub_data_folder
 from feedline_loader.sources.shards.braces import has_braces
 from feedline_loader.sources.shards.find import without_braces

@@ -15,7 +15,7 @@ import msgspec
 from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.columns import store_columns
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index, cached_index
-from feedline_loader.sources.files.names import is_image_name, is_junk
+from feedline_loader.sources.files.names import is_image_name
 from feedline_loader.sources.files.reader import is_file, path_encoding
 from feedline_loader.sources.files.source import PROBED_PATHS, FileSource
 from feedline_loader.sources.listfile import headings, json_lines
@@ -35,7 +35,7 @@ from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.versions import FileVersion, version_before_reading
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import Auto, ListFile
+from feedline_protocol.sources import ListFile
 
 _MIN_CACHED_BYTES = 256 << 10
 _MAX_COLUMNS_NAMED = 8
@@ -57,36 +57,6 @@ def open_list(spec: ListFile, context: SourceContext) -> FileSource:
     # guessed layout out of the cache.
     index = cached_index(context, key, lambda: read_source().index)
     return FileSource(title, folder, index, context)
-
-
-def find_metadata(spec: Auto, context: SourceContext) -> ListFile | None:
-    """The list of a folder in Hugging Face's layout, which names its images under `file_name`."""
-    folder = context.locate(spec.path)
-    for name in headings.METADATA_FILES:
-        if not is_file(context.roots, folder / name):
-            continue
-        line = context.roots.read_head(folder / name, 1 << 16).partition(b"\n")[0]
-        keys = re.findall(rb'"(\w+)"\s*:' if name.endswith("jsonl") else rb"\w+", line)
-        if b"file_name" in keys:
-            metadata = ListFile(
-                os.path.join(spec.path, name),
-                path_column="file_name",
-                split=spec.split,
-                classes=spec.classes,
-            )
-            if any(headings.is_label(key.decode()) for key in keys):
-                return metadata
-            if _has_class_folders(folder, context):
-                return msgspec.structs.replace(metadata, label_from="folder")
-            return msgspec.structs.replace(metadata, label_column=())
-    return None
-
-
-def _has_class_folders(folder: Path, context: SourceContext) -> bool:
-    listing = context.roots.listdir(folder)
-    # Folders such as `images` and `conditioning_images` hold the files of different columns.
-    classes = [name for name in listing.folders if not is_junk(name) and name.lower() != "images"]
-    return len(classes) > 1 and not any(map(is_image_name, listing.files))
 
 
 def _read_list(

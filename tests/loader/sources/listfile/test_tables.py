@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from feedline_protocol.errors import RecipeError, SourceError
-from feedline_protocol.sources import Auto, Items, ListFile
+from feedline_protocol.sources import Auto, Folder, Items, ListFile
 from support.file_sources import column, open_local, touch
 
 PATHS = ["x/a.jpg", "b.PNG"]
@@ -260,11 +260,29 @@ def test_further_columns_are_cached_and_leave_the_digests_alone(listed, data):
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "ages", "is_as_folder"),
+    [
+        ("file_name,age\ndog/b.jpg,3", [None, 3], True),
+        ("file_name,label,age\ndog/b.jpg,dog,3\ncat/a.jpg,cat,4", [4, 3], True),
+        ("file_name,label,age\ndog/b.jpg,brown,3\ncat/a.jpg,white,4", [3, 4], False),
+    ],
+)
+def test_class_folders_keep_their_digests_unless_metadata_relabels(data, text, ages, is_as_folder):
+    touch(data, "cat/a.jpg", "dog/b.jpg")
+    (data / "metadata.csv").write_text(text)
+    source, folder = open_local(Auto("."), data), open_local(Folder("."), data)
+    cells = source.read(np.arange(2), ["age"]).columns["age"]
+    assert [None if cell is None else cell.item() for cell in cells] == ages
+    digests = [(each.listing_digest, each.content_digest) for each in (source, folder)]
+    assert (digests[0] == digests[1]) == is_as_folder
+
+
 def test_a_folder_is_read_through_its_metadata_only_if_that_has_file_name(data):
     touch(data, "cat/a.jpg", "dog/b.jpg")
     (data / "metadata.csv").write_text("file_name,text,age\ndog/b.jpg,A dog,3\ncat/a.jpg,A cat,4")
     source = open_local(Auto("."), data)
-    assert (column(source, "text"), column(source, "label")) == (["A dog", "A cat"], [1, 0])
+    assert (column(source, "text"), column(source, "label")) == (["A cat", "A dog"], [0, 1])
     touch(data, "c.jpg")
     (data / "metadata.csv").write_text("file_name,text\nc.jpg,An eel\ncat/a.jpg,A cat")
     assert open_local(Auto("."), data).columns() == ["image", "path", "text"]
