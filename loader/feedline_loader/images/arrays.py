@@ -45,13 +45,15 @@ def _to_uint8(images: NDArray[Any], value_range: tuple[float, float] | None) -> 
         return np.where(images, np.uint8(255), np.uint8(0))
     if value_range is not None:
         return to_levels(images, None, value_range)
-    low, high = images.min(), images.max()
-    if images.dtype.kind == "f" or low < 0 or high > 255:
+    low, high, is_float = images.min(), images.max(), images.dtype.kind == "f"
+    # Resizing can leave floats slightly outside 0 to 1, so they may be off by half a level.
+    if not (low > -0.002 and high < (1.002 if is_float else 256)):
         raise SampleError(
             f"its pixels are {images.dtype.name} from {low:g} to {high:g}; give the values of "
-            "black and white, as in Decode(value_range=(0, 1)), or convert the array to uint8"
+            "black and white with Decode(value_range=(low, high)), or convert the array to uint8 "
+            "or to floats from 0 to 1"
         )
-    return images.astype(np.uint8)
+    return to_levels(images, None, (0, 1)) if is_float else images.astype(np.uint8)
 
 
 def encode_losslessly(image: NDArray[Any]) -> bytes:

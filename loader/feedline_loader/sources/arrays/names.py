@@ -14,6 +14,12 @@ _WORDS = {
         "mask": "masks?",
     }.items()
 }
+_PART = re.compile("train(ing)?|val(id(ation)?)?|test")
+
+
+def _spaced(name: str) -> str:
+    """In lower case, with the words of `trainX` and `ytest` apart."""
+    return _PART.sub(r" \g<0> ", name.lower())
 
 
 def describe(arrays: Mapping[str, StoredArray]) -> str:
@@ -23,7 +29,7 @@ def describe(arrays: Mapping[str, StoredArray]) -> str:
 def find_images(arrays: Mapping[str, StoredArray], title: str) -> StoredArray:
     """The only array that can hold images, or else the only one of those that is named so."""
     names = [name for name, array in arrays.items() if len(array.shape) >= 3] or list(arrays)
-    names = [name for name in names if _WORDS["image"].search(name.lower())] or names
+    names = [name for name in names if _WORDS["image"].search(_spaced(name))] or names
     if len(names) != 1:
         example = next((name for name in names if "train" in name), next(iter(names), "x"))
         raise SourceError(
@@ -35,11 +41,11 @@ def find_images(arrays: Mapping[str, StoredArray], title: str) -> StoredArray:
 
 def find_partner(column: str, images: str, arrays: Mapping[str, StoredArray]) -> StoredArray | None:
     """The array whose name is that of the `images`, with a word for the column in place."""
-    wanted = _WORDS["image"].sub("*", images.lower())
+    wanted = _WORDS["image"].sub("*", _spaced(images))
     found = [
         array
         for name, array in arrays.items()
-        if _WORDS[column].sub("*", name.lower()) == (wanted if "*" in wanted else "*")
+        if _WORDS[column].sub("*", _spaced(name)) == (wanted if "*" in wanted else "*")
         # Autoencoders and the like keep images in `y`.
         and (len(array.shape) < 3) == (column == "label")
     ]
@@ -49,6 +55,20 @@ def find_partner(column: str, images: str, arrays: Mapping[str, StoredArray]) ->
 def belongs_to_a_part(name: str) -> bool:
     """Whether the name is like `x_test`, so that the array describes other samples."""
     return any(
-        words.search(name.lower()) and re.search("train|val|test", name.lower())
-        for words in _WORDS.values()
+        words.search(_spaced(name)) and _PART.search(name.lower()) for words in _WORDS.values()
     )
+
+
+def unused_label_warnings(arrays: Mapping[str, StoredArray]) -> list[str]:
+    """For the columns of a source without labels. The presets would serve only its images."""
+    found = {
+        name: array
+        for name, array in arrays.items()
+        if len(array.shape) < 3 and _WORDS["label"].search(_spaced(name))
+    }
+    if not found:
+        return []
+    return [
+        f"Arrays: no labels were chosen for the images {arrays['image'].title}, but the file also "
+        f"holds {describe(found)}. Choose one with label="
+    ]

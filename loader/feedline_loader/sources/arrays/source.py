@@ -44,20 +44,26 @@ class ArraySource(Source):
         self._context = context
         self._files: dict[Path, ArrayFile] = {}
         self._arrays = self._find_arrays(spec)
+        for column, array in self._arrays.items():
+            _check_type(column, array)
         images = self._arrays["image"]
         self._is_planar = _is_planar(images, spec.channels_first)
         self.count = images.shape[0]
         for column, array in self._arrays.items():
-            self._check_array(column, array)
+            self._check_rows(column, array)
         self._labels, self.classes, self.num_classes = None, spec.classes, None
         if "label" in self._arrays:
             self._labels, self.classes = _parse_labels(self._arrays["label"], spec.classes)
             self.num_classes = self._labels.num_classes()
             self.is_multi_hot = self._labels.is_multi_hot
             self.labels_are_names = self._labels.are_names
+            self.labels_are_sets = self._labels.are_sets
+            if self.classes and not spec.classes:
+                self.warnings = class_name_warnings(self.classes)
+        else:
+            self.warnings = array_names.unused_label_warnings(self._arrays)
         if self.classes:
             self.num_classes = len(self.classes)
-            self.warnings = [] if spec.classes else class_name_warnings(self.classes)
         label_parts = self._labels.digest_parts() if self._labels else []
         self.listing_digest = short_digest(b"arrays %d" % self.count, *label_parts)
         self.content_digest = self._hash_rows()
@@ -102,9 +108,7 @@ class ArraySource(Source):
         if self._labels and column == "label":
             return self._labels.take(ids)
         if self._labels and self.classes and column == "class_name":
-            labels = self._labels.values[ids].reshape(len(ids), -1)
-            rows = (np.flatnonzero(row == 1) for row in labels) if self.is_multi_hot else labels
-            return [", ".join(self.classes[label] for label in row) for row in rows]
+            return [self._labels.names(label, self.classes) for label in self._labels.take(ids)]
         values = self._arrays[column].take(ids, errors)
         if column == "image" and self._is_planar:
             return np.ascontiguousarray(values.transpose(0, 2, 3, 1))
@@ -173,14 +177,8 @@ class ArraySource(Source):
             self._files[path] = ArrayFile(path, context)
         return self._files[path]
 
-    def _check_array(self, column: str, array: StoredArray) -> None:
+    def _check_rows(self, column: str, array: StoredArray) -> None:
         subject = f"Arrays: the {column} array {array.title}"
-        if array.dtype.kind not in ("biuf" if column in ("image", "mask") else "biufSU"):
-            reason = ", and pickles are never loaded" if array.dtype.hasobject else ""
-            raise SourceError(
-                f"{subject} has the type {array.dtype}{reason}. Save it as numbers of one shape, "
-                "or for class names with .astype(str)"
-            )
         if array.shape[:1] != (self.count,):
             raise SourceError(
                 f"{subject} has the shape {array.shape}, but there are {self.count} images. Give "
@@ -219,12 +217,19 @@ def _type_name(array: StoredArray) -> str:
     return {"U": "str", "S": "object"}.get(array.dtype.kind, array.dtype.name)
 
 
+def _check_type(column: str, array: StoredArray) -> None:
+    if array.dtype.kind not in ("biuf" if column in ("image", "mask") else "biufSU"):
+        reason = ", and pickles are never loaded" if array.dtype.hasobject else ""
+        raise SourceError(
+            f"Arrays: the {column} array {array.title} has the type {array.dtype}{reason}. Save it "
+            "as numbers of one shape, or for class names with .astype(str)"
+        )
+
+
 def _is_planar(images: StoredArray, channels_first: bool | None) -> bool:
     """Whether the channels come first. Raises unless the shape is one of images."""
     shape = images.shape
     subject = f"Arrays: the image array {images.title} has the shape {shape}"
-    if images.dtype.hasobject and shape:
-        return False  # Refused for its type.
     if len(shape) not in (3, 4) or 0 in shape:
         raise SourceError(
             f"{subject}, but images are (count, height, width) or (count, height, width, channels)"

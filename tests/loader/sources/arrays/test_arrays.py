@@ -65,7 +65,10 @@ def test_every_way_to_store_arrays_gives_the_same_samples_and_digests(data):
         unlabelled.require("label")
 
 
-@pytest.mark.parametrize(("image", "label"), [("x_{}", "y_{}"), ("{}_images", "{}_labels")])
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}X", "{}Y"), ("X{}", "y{}")],
+)
 def test_the_names_of_keras_and_medmnist(data, image, label):
     parts = {"test": slice(6), "train": slice(6, None)}
     arrays = {image.format(part): X[rows] for part, rows in parts.items()}
@@ -79,6 +82,20 @@ def test_the_names_of_keras_and_medmnist(data, image, label):
         assert f"labels are the array {label.format(part)!r}" in source.layout
     with pytest.raises(SourceError, match="image='val' is not in"):
         open_local(sources.Arrays("a.npz", image="val"), data)
+
+
+def test_labels_that_are_not_chosen_give_a_warning(data):
+    np.savez(data / "a.npz", data=X, fine_labels=Y, coarse_labels=Y // 2, quality=Y)
+    (warning,) = open_local(sources.Auto("a.npz"), data).warnings
+    assert "'fine_labels' (12,), 'coarse_labels' (12,). Choose one with label=" in warning
+    assert not open_local(sources.Arrays("a.npz", label="fine_labels"), data).warnings
+
+
+def test_several_class_names_for_each_image_are_a_set(data):
+    np.savez(data / "a.npz", x=X[:2], y=[["b", "a"], ["a", "c"]])
+    source = open_local(sources.Auto("a.npz"), data)
+    assert source.labels_are_sets
+    assert column(source, "class_name") == ["b, a", "a, c"]
 
 
 def test_names_flags_masks_and_other_columns(data):
@@ -136,7 +153,8 @@ def test_nothing_is_unpickled(data):
     trap = np.full(12, Trap(str(data / "sprung")))
     np.save(data / "a.npy", trap)
     np.savez_compressed(data / "a.npz", x=X, y=trap)
-    for name in ("a.npy", "a.npz"):
+    np.save(data / "dict.npy", {"x": trap})
+    for name in ("a.npy", "a.npz", "dict.npy"):
         with pytest.raises(SourceError, match="pickles are never loaded"):
             open_local(sources.Auto(name), data)
     assert not (data / "sprung").exists()
@@ -219,12 +237,17 @@ def test_decode_converts_channels_and_types(server, pngs, tmp_path):
     assert np.array_equal(decoded(saved(grey, "grey"), server), np.stack([grey] * 3, -1))
     assert np.array_equal(decoded(saved(X.astype(int), "int"), server), X)
     floats, bands = saved(X / 255, "floats"), saved(np.concatenate([X, X], 3)[..., :4], "bands")
-    assert np.array_equal(decoded(floats, server, value_range=(0, 1)), X)
+    assert np.array_equal(decoded(floats, server), X)
+    assert np.array_equal(decoded(saved(np.float16(X / 254.9), "half"), server), X)
+    levels = saved(X / 1, "levels")
+    assert np.array_equal(decoded(levels, server, value_range=(0, 255)), X)
     assert np.array_equal(decoded(bands, server, bands=(3, 1, 2)), X)
     both = decoded(sources.Mix([floats, pngs]), server, value_range=(0, 1), bands=(2, 1, 0))
     assert np.array_equal(both, np.concatenate([X, X])[..., ::-1])
     for path, option in (
-        (floats, "value_range"),
+        (levels, "value_range"),
+        (saved(X / 127.5 - 1, "centred"), "value_range"),
+        (saved(X * np.nan, "nan"), "value_range"),
         (saved(X * np.uint16(9), "deep"), "value_range"),
         (bands, "bands"),
     ):
