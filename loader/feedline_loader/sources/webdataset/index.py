@@ -27,7 +27,7 @@ from feedline_loader.storage.index_cache import Arrays
 from feedline_protocol.errors import LimitError, SampleError, SourceError
 from feedline_protocol.keyed import Ids
 
-_VERSION = 2
+_VERSION = 3
 # Each extension takes memory for every sample, and names with dots make a new one for each file.
 _MAX_EXTENSIONS = 256
 # A JSON object may have other names in every sample. Past this number, new names are not columns.
@@ -46,12 +46,31 @@ class LabelKind(IntEnum):
     UNREADABLE = 4
 
 
+class OtherLabels(msgspec.Struct):
+    """A summary of one column's labels of the kind `OTHER`."""
+
+    kinds: int = 0
+    """Their `values.Kinds`. A list of lists counts as an object."""
+    lengths: set[int] = set()
+    highest: int = 0
+    """The highest integer in any list."""
+
+    def add(self, label: Any) -> None:
+        items = np.atleast_1d(label).tolist() if isinstance(label, np.ndarray) else label
+        self.kinds |= values.kinds_of(items)
+        if isinstance(items, list):
+            self.kinds |= values.Kinds.OBJECT.value if list in map(type, items) else 0
+            self.lengths.add(len(items))
+            self.highest = max([self.highest, *(n for n in items if type(n) is int and n < 2**63)])
+
+
 class Metadata(msgspec.Struct):
     extensions: dict[str, int] = {}
     """The number of samples that have each extension."""
     json_kinds: dict[str, int] = {}
     """The `values.Kinds` of each column that is a value inside a JSON member."""
     label_names: dict[bytes, int] = {}
+    other_labels: dict[str, OtherLabels] = {}
     unreadable_members: int = 0
 
 
@@ -218,6 +237,7 @@ class _Scanner:
                 kinds[row], numbers[row] = LabelKind.NAME, names.setdefault(name, len(names))
             elif label is not None:
                 kinds[row] = LabelKind.OTHER
+                self._metadata.other_labels.setdefault(column, OtherLabels()).add(label)
         return {
             f"label kinds {column}": np.array(kinds, np.int64),
             f"labels {column}": np.array(numbers, np.int64),

@@ -1,4 +1,4 @@
-"""Labels that are whole numbers or class names, served from the index without reading a shard."""
+"""The label column. Whole numbers and class names are served from the index."""
 
 import os
 from collections.abc import Callable
@@ -7,13 +7,14 @@ import numpy as np
 
 from feedline_loader.sources.files.labels import class_name_warnings, encode_class_names
 from feedline_loader.sources.webdataset.index import LabelKind, MemberIndex
+from feedline_loader.sources.webdataset.values import Kinds
 from feedline_protocol.columns import Column
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids
 
 
 class IndexedLabels:
-    """`column` must be one for which `are_indexed` is true. `names` is `Source.names`."""
+    """`column` must have labels, and none of the kind `OTHER`. `names` is `Source.names`."""
 
     def __init__(
         self,
@@ -58,6 +59,11 @@ class IndexedLabels:
         # One value in a row, like a field's default, so that every batch has the same form.
         return [row if good else None for row, good in zip(labels[:, None], is_good, strict=True)]
 
+    def class_names(self, ids: Ids, errors: dict[int, str]) -> list[str | None]:
+        classes = self.classes or ()
+        pairs = zip(self.take(ids, errors), self._kinds[ids] == self._kind, strict=True)
+        return [classes[label.item()] if is_good else None for label, is_good in pairs]
+
     def _problem(self, kind: int, number: int) -> str:
         if kind == LabelKind.NAME:
             return f"is {self._names[number]!r:.80}, but most labels are numbers"
@@ -85,7 +91,19 @@ class IndexedLabels:
                 )
 
 
-def are_indexed(index: MemberIndex, column: str) -> bool:
-    """False if some labels are floats or lists, which are then read like any other column."""
-    stored = index.labels(column)
-    return stored is not None and not (stored[0] == LabelKind.OTHER).any()
+class StoredLabels:
+    """Describes labels of which some are floats or lists. They are read like any other column."""
+
+    def __init__(self, index: MemberIndex, column: str) -> None:
+        stored, others = index.labels(column), index.metadata.other_labels[column]
+        assert stored is not None
+        is_number = stored[0] == LabelKind.NUMBER
+        lengths = others.lengths | ({1} if is_number.any() else set())
+        highest = max(others.highest, int(stored[1].max(initial=0, where=is_number)))
+        are_integers = not others.kinds & ~(Kinds.BOOL | Kinds.INT)
+        self.are_floats = bool(others.kinds & Kinds.FLOAT)
+        self.are_sets = are_integers and len(lengths) > 1
+        self.is_multi_hot = are_integers and not self.are_sets and max(lengths) > 1 >= highest
+        self.num_classes = (
+            max(lengths) if self.is_multi_hot else highest + 1 if are_integers else None
+        )

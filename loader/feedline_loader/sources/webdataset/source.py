@@ -19,7 +19,7 @@ from feedline_loader.sources.webdataset.columns import (
     Origin,
 )
 from feedline_loader.sources.webdataset.index import MemberIndex, member_size_error
-from feedline_loader.sources.webdataset.labels import IndexedLabels, are_indexed
+from feedline_loader.sources.webdataset.labels import IndexedLabels, StoredLabels
 from feedline_loader.sources.webdataset.samples import WEBDATASET, split_name
 from feedline_protocol.errors import SampleError
 from feedline_protocol.keyed import Ids
@@ -40,12 +40,20 @@ class WebDatasetSource(ShardSource):
         dtypes = self._columns.dtypes()
         self.table_columns = {name: TableColumn(dtype, "") for name, dtype in dtypes.items()}
         self.classes, self.num_classes = spec.classes, len(spec.classes or ()) or None
-        self._labels = None
-        if (label := self._columns.aliases.get("label")) and are_indexed(index, label.name):
+        self._labels, self._has_float_labels = None, False
+        label = self._columns.aliases.get("label")
+        if label and label.name in index.metadata.other_labels:
+            stored = StoredLabels(index, label.name)
+            self.num_classes = self.num_classes or stored.num_classes
+            self.is_multi_hot, self.labels_are_sets = stored.is_multi_hot, stored.are_sets
+            self._has_float_labels = stored.are_floats
+        elif label and index.labels(label.name):
             self._labels = IndexedLabels(index, label.name, spec.classes, self.names)
             self.classes, self.num_classes = self._labels.classes, self._labels.num_classes
             self.labels_are_names = self._labels.are_names
             self.warnings = [*self.warnings, *self._labels.warnings]
+            if self.classes and not self._columns.get("class_name"):
+                self.derived_columns = ["class_name"]
         if count := index.metadata.unreadable_members:
             warning = (
                 f"{count:,} member(s) of {shards.title} are symbolic links or sparse files, and "
@@ -56,10 +64,10 @@ class WebDatasetSource(ShardSource):
         self.content_digest = short_digest(index.arrays["content digests"].data)
 
     def columns(self) -> list[str]:
-        return self._columns.names()
+        return [*self._columns.names(), *self.derived_columns]
 
     def require(self, column: str, *, optional: bool = False) -> bool:
-        if column == KEY_COLUMN or self._columns.get(column):
+        if column in (KEY_COLUMN, *self.derived_columns) or self._columns.get(column):
             return True
         if optional:
             return False
@@ -70,6 +78,8 @@ class WebDatasetSource(ShardSource):
         for column in columns:
             if column == "label" and self._labels:
                 rows.columns[column] = self._labels.take(ids, rows.errors)
+            elif column in self.derived_columns and self._labels:
+                rows.columns[column] = self._labels.class_names(ids, rows.errors)
             elif column == KEY_COLUMN:
                 rows.columns[column] = self._read_keys(ids, rows.errors)
             elif origin := self._columns.get(column):
@@ -85,6 +95,11 @@ class WebDatasetSource(ShardSource):
                 rows.columns[column], rows.image_sizes[column] = stored, sizes
             else:
                 rows.columns[column] = self._parse(origin, stored, documents, rows.errors)
+        if self._has_float_labels and "label" in columns:
+            rows.columns["label"] = [
+                label.astype(np.float32) if isinstance(label, np.ndarray) else label
+                for label in rows.columns["label"]
+            ]
         return rows
 
     def _read_members(

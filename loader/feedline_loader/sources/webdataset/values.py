@@ -119,7 +119,7 @@ def kinds_of(value: Any) -> int:
 def json_dtype(kinds: int) -> str:
     if kinds & (Kinds.TEXT | Kinds.OBJECT):
         return "str"
-    return "float32" if kinds & Kinds.FLOAT else "bool" if kinds == Kinds.BOOL else "int64"
+    return "float64" if kinds & Kinds.FLOAT else "bool" if kinds == Kinds.BOOL else "int64"
 
 
 def json_value(value: Any, kinds: int) -> Any:

@@ -56,7 +56,8 @@ def test_a_mistyped_key_lists_the_columns(open_shard, option):
     ("stored", "expected", "dtype"),
     [
         ([20240001, 2**62 + 1], [[20240001], [2**62 + 1]], "int64"),
-        ([1, 0.5, None, float("inf")], [[1], [0.5], None, [float("inf")]], "float32"),
+        ([1, 0.5, None, float("inf")], [[1], [0.5], None, [float("inf")]], "float64"),
+        ([1700000000.5], [[1700000000.5]], "float64"),
         ([True, False], [[True], [False]], "bool"),
         (["007", 7, ""], ["007", "7", ""], "str"),
         ([1, 2**64], ["1", str(2**64)], "str"),
@@ -90,6 +91,8 @@ def test_numbers_are_kept_and_names_are_numbered(open_shard):
     names = with_labels("dog\n", "cat", "dog")
     source = open_shard(names)
     assert (column(source, "label"), source.classes) == ([1, 0, 1], ("cat", "dog"))
+    assert column(source, "class_name") == ["dog", "cat", "dog"]
+    assert column(open_shard(names | {"9.jpg": ""}), "class_name")[2:] == ["dog", None]
     assert column(open_shard(names, classes=("eel", "dog", "cat")), "label") == [1, 2, 1]
 
 
@@ -102,13 +105,33 @@ def test_a_label_outside_the_classes_is_refused(open_shard, labels, message):
         open_shard(with_labels(*labels), classes=("a", "b"))
 
 
+def test_boxes_as_labels_are_not_classes(open_shard):
+    source = open_shard(with_json([[0, 0, 1, 1]], [[0, 0, 1, 1]] * 2), label_key="json.v")
+    assert (source.num_classes, source.labels_are_sets) == (None, False)
+
+
 def test_one_corrupt_label_renumbers_no_others(open_shard):
     source = open_shard(with_labels("10", "1O", "2"))
     assert column(source, "label")[::2] == [10, 2]
     assert errors(source, "label") == {1: "its 'cls' is '1O', but most labels are numbers"}
 
 
-@pytest.mark.parametrize("labels", [[[0.5], [2]], [[1, 2], [3]]])
-def test_labels_may_be_floats_or_lists(open_shard, labels):
-    assert column(open_shard(with_json(*labels), label_key="json.v"), "label") == labels
-    assert column(open_shard(with_labels(*map(str, labels))), "label") == labels
+@pytest.mark.parametrize(
+    ("labels", "dtype", "num_classes", "is_multi_hot", "are_sets"),
+    [
+        ([2, 0.5], "float32", None, False, False),
+        ([[0, 1], [3], []], "int64", 4, False, True),
+        ([[0, 1], 4], "int64", 5, False, True),
+        ([[0, 1, 1], [1, 0, 0]], "int64", 3, True, False),
+        ([[0, 7], [1, 2]], "int64", 8, False, False),
+    ],
+)
+def test_labels_may_be_floats_or_lists(
+    open_shard, labels, dtype, num_classes, is_multi_hot, are_sets
+):
+    for members, key in ((with_json(*labels), "json.v"), (with_labels(*map(str, labels)), "cls")):
+        source = open_shard(members, label_key=key)
+        assert column(source, "label") == [np.ravel(label).tolist() for label in labels]
+        assert source.read(np.array([0]), ["label"]).columns["label"][0].dtype == dtype
+        assert source.num_classes == num_classes
+        assert (source.is_multi_hot, source.labels_are_sets) == (is_multi_hot, are_sets)
