@@ -16,6 +16,7 @@ import numpy as np
 from deflate import _deflate
 from numpy.typing import NDArray
 
+from feedline_loader.sources.file_kinds import describe_file
 from feedline_loader.sources.shards.format import HEAD_BYTES, ShardFormat
 from feedline_loader.sources.shards.index import ShardContent
 from feedline_loader.storage.buffers import borrow_buffer
@@ -85,7 +86,9 @@ def open_zip(content: ShardContent) -> Iterator[zipfile.ZipFile]:
         *(zipfile.BadZipFile, NotImplementedError, UnicodeError),
         *(EOFError, zlib.error, lzma.LZMAError),
     ) as error:
-        ZIP.check(content.shard.path, content.read(HEAD_BYTES, 0))
+        # The last file of a split archive starts in the middle of a member, with no signature.
+        if describe_file(head := content.read(HEAD_BYTES, 0)):
+            ZIP.check(content.shard.path, head)
         raise SourceError(
             f"The zip archive {str(content.shard.path)!r} is truncated or damaged ({error}). Copy "
             "it again. If it is split into several files, join them with `zip -s 0`"

@@ -239,6 +239,8 @@ def test_links_that_multiply_paths_are_refused(data, monkeypatch):
 def test_archives_that_cannot_be_read(data):
     touch(data, "a/1.jpg")
     pack("secret.zip", data, "a", command="zip -qr -P word")
+    (data / "a/2.jpg").write_bytes(np.random.default_rng(0).bytes(100_000))
+    pack("split.zip", data, "a", command="zip -qr -s 64k")
     whole = write_zip(data / "cut.zip", ["a/1.jpg"]).read_bytes()
     (data / "cut.zip").write_bytes(whole[:-30])
     patch_directory(write_zip(data / "deflate64.zip", ["a/1.jpg"]), 8, 9 << 16)
@@ -247,6 +249,7 @@ def test_archives_that_cannot_be_read(data):
     write_tar(data / "nested.tar", ["set/n01.tar", "set/n02.tar"])
     for name, message in {
         "secret.zip": "are encrypted",
+        "split.zip": "If it is split into several files",
         "cut.zip": "is truncated or damaged",
         "deflate64.zip": "compression method 9",
         "page.zip": "not a zip file: it is HTML",
