@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline import Loader, presets
+from feedline import Loader, presets, sources
 from feedline.sources import Items
+from feedline_server.cli.common.inputs import parse_path
 from support.images import encoded, picture
 from support.tfrecords import write_shard
 
@@ -125,3 +126,17 @@ def test_source_options_are_accepted_in_the_form_that_errors_suggest(peek, photo
 )
 def test_mistakes_exit_with_2_and_a_remedy(peek, photos, flags, remedy):
     assert remedy in peek(photos, *flags, "--json", status=2)["error"]
+
+
+@pytest.mark.parametrize("name", ["label", "images", "masks", "image_key"])
+def test_an_option_of_another_format_does_not_change_the_format(peek, tmp_path, name):
+    (tmp_path / "list.csv").write_text("file,label\na.jpg,0\n")
+    error = peek(tmp_path / "list.csv", "--set", f"{name}=x", "--json", status=2)["error"]
+    assert f"no option {name!r}" in error
+    assert "label_column" in error
+
+
+def test_options_choose_between_the_readings_of_a_list(tmp_path):
+    (table := tmp_path / "metadata.csv").write_text("file_name,label\na.jpg,0\n")
+    assert isinstance(parse_path(str(table), {"box_format": "xywh"}), sources.BoxTable)
+    assert parse_path(str(tmp_path), {"masks": "m"}) == sources.Folder(str(tmp_path), masks="m")

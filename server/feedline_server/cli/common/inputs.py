@@ -4,7 +4,7 @@ import ast
 import contextlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -14,7 +14,7 @@ import typer
 from feedline import presets
 from feedline_protocol.errors import FeedlineError, RecipeError
 from feedline_protocol.recipe import Recipe
-from feedline_protocol.sources import Auto, BoxSource, ListFile, Source, Split
+from feedline_protocol.sources import Auto, BoxSource, BoxTable, Folder, ListFile, Source, Split
 
 _SOURCE_HELP = "The path of a data set in any format, or a .toml or .json recipe."
 _SET_HELP = "Set an option of the source, preset or recipe, such as root=photos. Can be repeated."
@@ -140,31 +140,40 @@ def _apply_settings(source: Source, settings: dict[str, str]) -> Source:
     kind: type[Source] = type(source)
     options = msgspec.structs.asdict(source)
     if isinstance(source, Auto):
-        kinds = _source_types_for(settings)
-        kind = kinds[0]
-        options[kind.__struct_fields__[0]] = options.pop("path")
-        is_chosen = settings.pop("type", None) or kind is Auto
-        if not is_chosen and type(detected := _detect(source)) in kinds:
-            # The user's label_column must not conflict with a detected label_from, for example.
-            topics = tuple(name.split("_")[0] + "_" for name in settings)
-            found = msgspec.structs.asdict(detected)
-            kind, options = type(detected), {k: found[k] for k in found if not k.startswith(topics)}
+        tag = settings.pop("type", None)
+        kind = _best_type(_SOURCE_TYPES.values(), settings) if tag is None else _named_type(tag)
+        # An option never changes the format of a path that can be read here.
+        if tag is None and kind is not Auto and (detected := _detect(source)) is not source:
+            kind = _best_type(_possible_types(source, detected), settings)
+            if kind is type(detected):
+                # The user's label_column must not conflict with a detected label_from, for example.
+                topics = tuple(name.split("_")[0] + "_" for name in settings)
+                found = msgspec.structs.asdict(detected)
+                options = {name: found[name] for name in found if not name.startswith(topics)}
+        if "path" in options:
+            options[kind.__struct_fields__[0]] = options.pop("path")
     for option in msgspec.structs.fields(kind):
         if option.name in settings:
             options[option.name] = _parse_option(option, settings.pop(option.name))
     return kind(**options)
 
 
-def _source_types_for(settings: dict[str, str]) -> list[type[Source]]:
-    """The type given by `type=`, or else the types that have the most of the given options."""
-    if (tag := settings.get("type")) is None:
-        kinds = _SOURCE_TYPES.values()
-        counts = {kind: len(settings.keys() & kind.__struct_fields__[1:]) for kind in kinds}
-        best = [kind for kind in kinds if counts[kind] == max(counts.values())]
-        return [Auto] if Auto in best else best
+def _named_type(tag: str) -> type[Source]:
     if tag.lower() not in _SOURCE_TYPES:
         raise RecipeError(f"type must be one of {', '.join(_SOURCE_TYPES)}, but is {tag!r}.")
-    return [_SOURCE_TYPES[tag.lower()]]
+    return _SOURCE_TYPES[tag.lower()]
+
+
+def _best_type(kinds: Iterable[type[Source]], settings: dict[str, str]) -> type[Source]:
+    """The first of the types that have the most of the given options."""
+    return max(kinds, key=lambda kind: len(settings.keys() & kind.__struct_fields__[1:]))
+
+
+def _possible_types(source: Auto, detected: Source) -> list[type[Source]]:
+    """A list may be a table of boxes. If it was found in a folder, the folder may be meant."""
+    if isinstance(detected, ListFile):
+        return [ListFile, BoxTable if detected.path == source.path else Folder]
+    return [type(detected)]
 
 
 def _detect(source: Auto) -> Source:
