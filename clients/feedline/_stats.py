@@ -97,7 +97,7 @@ def find_bottleneck(seconds: Mapping[str, float]) -> tuple[str | None, str]:
         stage = max(("engine", "server", "code"), key=spent.__getitem__)
     # "decode" and "transform" are parts of "engine" that omit its queueing time, so they are
     # compared only with each other, once "engine" is known to be the slowest stage.
-    if stage == "engine" and spent["decode"]:
+    if stage == "engine" and spent["decode"] + spent["transform"]:
         stage = max(("decode", "transform"), key=spent.__getitem__)
     return stage, f"The trainer waits {share:.0%} of its time, mostly for {_ADVICE[stage]}."
 

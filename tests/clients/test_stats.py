@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from feedline import Field, Loader, Recipe, ops, presets, sources
+from feedline._stats import find_bottleneck
 from feedline_protocol.finishing import Finishing
 from support.batches import fingerprints
 from support.images import picture
@@ -91,3 +92,8 @@ def test_data_in_memory_is_not_blamed_on_a_server_that_is_short_of_cores_and_the
         rival.wait()
     for seconds in (loader.stats()["seconds"] for loader in loaders):
         assert seconds["storage"] < seconds["read"]
+
+
+def test_the_tuned_engine_is_not_taken_for_dali_when_arrays_need_no_decoding():
+    stage, _ = find_bottleneck({"waiting": 9, "engine": 9, "decode": 0, "transform": 2})
+    assert stage == "transform"
