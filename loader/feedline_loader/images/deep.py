@@ -41,6 +41,8 @@ def read_deep(file: ImageFile.ImageFile, data: bytes) -> StoredImage | None:
         full_range = (0, 65535)
     elif file.format == "PPM" and file.mode in ("I", "RGB") and (top := _pnm_top(file)) > 255:
         values, full_range = _pnm_values(file, data), (0, top)
+    elif file.format == "PPM" and file.mode == "F":
+        return StoredImage(np.atleast_3d(np.asarray(file)), None, "L")
     elif file.format == "JPEG2000" and file.mode != "CMYK":
         depth = data[data.index(_JPEG2000_SIZE_MARKER) + _JPEG2000_DEPTH_OFFSET]
         is_signed, bits = depth >> 7, (depth & 0x7F) + 1

@@ -82,6 +82,7 @@ NARROW = {
     "tiff 32 bits": (tiff(GREY.astype(np.uint32) << 24), (0, 255 << 24), GREY),
     "float by Pillow": (encoded(Image.fromarray(unit(GREY)), "TIFF"), UNIT, GREY),
     "float colour": (tiff(unit(RGB), compression="zlib", predictor=True, tile=(16, 16)), UNIT, RGB),
+    "pfm": (encoded(Image.fromarray(unit(GREY)), "PPM"), UNIT, GREY),
     "float16": (tiff(unit(RGB, np.float16)), UNIT, RGB),
     "float64": (tiff(unit(GREY, np.float64) * 2 - 1, bigtiff=True), (-1, 1), GREY),
 }
