@@ -263,7 +263,13 @@ class OwnJitter(v2.ColorJitter):
 
 
 @pytest.mark.parametrize(
-    "transform", [v2.RandomCrop(8), v1.Compose([TO_FLOAT, v1.RandomVerticalFlip()]), OwnJitter(1)]
+    "transform",
+    [
+        v2.RandomCrop(8),
+        v1.Compose([TO_FLOAT, v1.RandomVerticalFlip()]),
+        torch.nn.Sequential(TO_FLOAT, v2.RandomCrop(8)),
+        OwnJitter(1),
+    ],
 )
 def test_a_torchvision_transform_on_whole_batches_warns(transform):
     recipe = presets.imagenet_eval("photos", batch_size=4)

@@ -23,8 +23,9 @@ def warn_if_random_per_batch(transform: object) -> None:
 def _first_random(transform: Any) -> str | None:
     """The name of the first torchvision transform that draws its parameters once for each call."""
     name = _torchvision_name(transform)
-    if name == "Compose":
-        return next(filter(None, map(_first_random, transform.transforms)), None)
+    if name == "Compose" or type(transform).__name__ == "Sequential":
+        steps = transform.transforms if name else getattr(transform, "children", tuple)()
+        return next(filter(None, map(_first_random, steps)), None)
     if name in ("RandomApply", "RandomChoice") and all(
         _torchvision_name(inner) in ("MixUp", "CutMix") for inner in transform.transforms
     ):
