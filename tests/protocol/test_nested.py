@@ -66,9 +66,14 @@ def test_subclasses_arrive_as_their_base_and_arrays_in_native_byte_order():
     assert_same(received(column_of([sample])), [(1, {"a": 1}, np.arange(2, dtype=np.int16))])
 
 
-@dataclass
+@dataclass(slots=True)
 class Custom:
     value: int
+
+
+def test_a_dataclass_arrives_as_a_named_tuple():
+    batch = stack_samples(column_of([Custom(1), Custom(2)]), "sample", ["#0", "#1"])
+    assert (batch._fields, batch.value.tolist()) == (("value",), [1, 2])
 
 
 def holds_itself():
@@ -80,7 +85,7 @@ def holds_itself():
 @pytest.mark.parametrize(
     ("sample", "message"),
     [
-        ({"a": Custom(1)}, "holds a Custom, which cannot be sent"),
+        ({"a": {1}}, "holds a set, which cannot be sent"),
         (np.array(["a"]), "Return its tolist"),
         (np.array([None]), "array of object"),
         (np.ma.array([1], mask=[True]), "masked array"),

@@ -11,6 +11,7 @@ from feedline_protocol.errors import BatchError
 from feedline_protocol.nested import (
     Arrays,
     Container,
+    Fill,
     NestedRow,
     Node,
     fill_container,
@@ -24,7 +25,9 @@ ToTensor = Callable[[NDArray[Any], dict[str, Any]], Any]
 _NUMBERS = (int, float, np.ndarray, np.generic)
 
 
-def to_samples(node: Node, count: int, to_tensor: ToTensor, *, copy: bool = False) -> list[Any]:
+def to_samples(
+    node: Node, count: int, to_tensor: ToTensor, *, copy: bool = False, fill: Fill = fill_container
+) -> list[Any]:
     """The samples as the data set returned them. With `copy`, they share no memory."""
 
     def leaves(arrays: Arrays) -> Iterable[Any]:
@@ -37,7 +40,7 @@ def to_samples(node: Node, count: int, to_tensor: ToTensor, *, copy: bool = Fals
             return rows
         return [(to_tensor if arrays.kind == "tensor" else _to_image)(row, details) for row in rows]
 
-    return rebuild(node, count, leaves)
+    return rebuild(node, count, leaves, fill)
 
 
 def stack_samples(column: Sequence[NestedRow], field: str, names: Sequence[str]) -> Any:

@@ -1,5 +1,6 @@
 """What worker processes do for a `sources.Dataset`: read samples, and take columns from them."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -95,6 +96,8 @@ def _items_of(value: Any, *, is_top: bool) -> dict[str, Any]:
     """A container's items by their names. An alias comes before the name that it stands for."""
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items() if str(key).isprintable()}
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if fields := isinstance(value, tuple) and getattr(value, "_fields", None):
         return dict(zip(fields, value, strict=True))
     if not isinstance(value, tuple | list):
@@ -131,7 +134,7 @@ def _is_flat(value: Any) -> bool:
         return not hasattr(value, "_fields") and (
             _is_texts(value) or _as_numbers(value) is not None
         )
-    return not isinstance(value, Mapping)
+    return not (isinstance(value, Mapping) or dataclasses.is_dataclass(type(value)))
 
 
 def _is_texts(values: Sequence[Any]) -> bool:

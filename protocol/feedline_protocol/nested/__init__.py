@@ -5,7 +5,7 @@
 """
 
 from feedline_protocol.nested.packing import pack, unpack
-from feedline_protocol.nested.rebuilding import fill_container, rebuild
+from feedline_protocol.nested.rebuilding import Fill, classes_named, fill_container, rebuild
 from feedline_protocol.nested.taking_apart import as_array, is_pillow_image, take_apart
 from feedline_protocol.nested.tree import (
     NESTED_DTYPE,
@@ -24,9 +24,11 @@ __all__ = [
     "WHOLE_SAMPLE",
     "Arrays",
     "Container",
+    "Fill",
     "NestedRow",
     "Node",
     "as_array",
+    "classes_named",
     "fill_container",
     "gather",
     "is_nested",

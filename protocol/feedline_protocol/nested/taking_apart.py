@@ -1,6 +1,7 @@
 """Turning the objects that a user's data set returns into a tree."""
 
 import collections
+import dataclasses
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,7 @@ def as_array(value: Any) -> NDArray[Any]:
     ):
         raise SampleError(
             f"it holds a {type(value).__qualname__}, which cannot be sent. Return only tuples, "
-            "lists and dicts of arrays, tensors, Pillow images, numbers, text and None"
+            "lists, dicts and dataclasses of arrays, tensors, Pillow images, numbers, text and None"
         )
     if isinstance(value, np.ma.MaskedArray):
         raise SampleError("it holds a masked array. Return its data and its mask as two arrays")
@@ -85,6 +86,8 @@ def _to_shared_node(values: Sequence[Any]) -> Node | None:
         return _from_sequences(values)
     if isinstance(first, Mapping):
         return _from_mappings(values)
+    if dataclasses.is_dataclass(type(first)):
+        return _from_dataclasses(values)
     if isinstance(first, bytes | bytearray | memoryview):
         return Values(list(map(bytes, values)))
     if isinstance(first, int | float) and not isinstance(first, np.generic):
@@ -106,8 +109,24 @@ def _from_mappings(values: Sequence[Any]) -> Node | None:
     if any(list(value) != keys for value in values):
         return None
     items = [_to_node([value[key] for value in values]) for key in keys]
-    is_ordered = isinstance(values[0], collections.OrderedDict)
-    return Container("ordered dict" if is_ordered else "dict", items, _to_node(keys))
+    kind = type(values[0])
+    is_ordered = issubclass(kind, collections.OrderedDict)
+    names = () if kind in (dict, collections.OrderedDict) else (kind.__module__, kind.__name__)
+    return Container("ordered dict" if is_ordered else "dict", items, _to_node(keys), names)
+
+
+def _from_dataclasses(values: Sequence[Any]) -> Node | None:
+    kind = type(values[0])
+    fields = [field.name for field in dataclasses.fields(kind)]
+    # `__post_init__` may have set attributes that are not fields.
+    attributes = [
+        {name: getattr(value, name) for name in fields} | getattr(value, "__dict__", {})
+        for value in values
+    ]
+    if not isinstance(node := _from_mappings(attributes), Container):
+        return None
+    names = (kind.__module__, kind.__name__, *attributes[0])
+    return Container("dataclass", node.items, names=names)
 
 
 def _from_arrays(values: Sequence[Any]) -> Node | None:

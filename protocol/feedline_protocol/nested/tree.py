@@ -53,12 +53,12 @@ class Arrays(msgspec.Struct, tag="arrays"):
 class Container(msgspec.Struct, tag="container"):
     """For each row: a container of the same kind, length and keys."""
 
-    kind: Literal["tuple", "list", "dict", "ordered dict", "named tuple"]
+    kind: Literal["tuple", "list", "dict", "ordered dict", "named tuple", "dataclass"]
     items: "list[Node]"
     keys: "Node | None" = None
     """For a dict: a node with one row for each key."""
     names: tuple[str, ...] = ()
-    """For a named tuple: its module, its name, and then its fields."""
+    """The module and name of a class that is not built in. Then the fields, unless it is a dict."""
 
 
 class Unlike(msgspec.Struct, tag="unlike"):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import json
 import os
 import random
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch.utils import data
 from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
@@ -101,6 +102,36 @@ def test_a_collate_fn_gets_images_and_boxes_of_varying_sizes():
     assert (boxes.format.value, boxes.canvas_size) == ("XYWH", (8, 9))
 
 
+def test_dataclasses_and_dict_classes_are_the_scripts_own():
+    @dataclasses.dataclass(frozen=True)
+    class Example:
+        size: int
+
+        def __post_init__(self):
+            vars(self).update(size=self.size + 1, tokens=[7] * self.size)
+
+    class Attributes(collections.UserDict):
+        pass
+
+    options = {"batch_size": 4, "collate_fn": lambda samples: [(e, e.tokens) for e in samples]}
+    assert_like_pytorch(Samples(Example), **options)
+    assert_like_pytorch(
+        Samples(lambda n: Attributes(n=collections.defaultdict(int, a=n))), batch_size=1
+    )
+    source = feedline.sources.Dataset(Samples(Example))
+    recipe = feedline.Recipe(source, [feedline.Field("size")], batch_size=3)
+    assert feedline.Loader(recipe).peek()["size"].tolist() == [1, 2, 3]
+
+
+def test_a_getitems_that_is_not_called_gives_a_warning():
+    class Batched(Samples):
+        def __getitems__(self, indices):
+            return torch.tensor(indices)
+
+    with pytest.warns(feedline.FeedlineWarning, match="Batched.__getitems__ is not called"):
+        DataLoader(data.Subset(Batched(int), [0])).describe()
+
+
 def test_pytorchs_own_data_sets_work():
     tensors = data.TensorDataset(torch.rand(6, 3), torch.arange(6))
     assert_like_pytorch(data.Subset(tensors + tensors, [11, 0, 7]), batch_size=2)
@@ -121,7 +152,8 @@ class Stream(data.IterableDataset):
         (Stream(), {}, feedline.RecipeError, "Stream is an IterableDataset. Use torch.utils"),
         ("photos", {}, feedline.RecipeError, "takes a data set object"),
         (IDS, {"shuffle": True, "sampler": IDS}, ValueError, "mutually exclusive"),
-        (IDS, {"sampler": ["a"]}, feedline.RecipeError, "ids from 0 to 11"),
+        (IDS, {"sampler": [(0, 1)]}, feedline.RecipeError, "one integer from 0 to 11"),
+        (IDS, {"server": list}, feedline.AccessError, "Only a private server"),
         (Samples((n for n in IDS).send), {}, feedline.RecipeError, "Samples cannot be pickled"),
     ],
 )
@@ -194,6 +226,11 @@ def test_an_image_folder_is_native_where_that_changes_nothing(pngs, name, capsys
 @pytest.mark.parametrize("options", [{"batch_size": None}, {"batch_size": 5, "collate_fn": list}])
 def test_native_samples_are_the_image_folders(pngs, options):
     assert NATIVE in assert_like_pytorch(ImageFolder(pngs, transforms.PILToTensor()), **options)
+
+
+def test_an_image_folder_that_is_to_load_truncated_files_is_not_native(pngs, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert "LOAD_TRUNCATED_IMAGES is set" in DataLoader(ImageFolder(pngs, TO_TENSOR)).describe()
 
 
 @pytest.mark.parametrize("name", ["plain", "overridden"])
@@ -303,6 +340,17 @@ def test_a_distributed_sampler_alone_shards_and_only_the_script_sets_its_epoch(r
     assert ids(loader) == list(sampler) != orders[0]
     sampler.set_epoch(0)
     assert orders == [list(sampler)] * 2
+
+
+def test_changes_to_the_default_batch_sampler_take_effect():
+    def run(loader):
+        for name, value in {"batch_size": 5, "drop_last": True, "sampler": IDS[::-2]}.items():
+            setattr(loader.batch_sampler, name, value)
+            yield len(loader), list(loader)
+
+    loader = DataLoader(IDS, 2)
+    assert_same(list(run(loader)), list(run(data.DataLoader(IDS, 2))))
+    assert loader.epoch == 3
 
 
 def test_a_distributed_sampler_gives_the_same_draws_at_any_world_size():

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from feedline._batch.batch import Batch
 from feedline._batch.nested import to_samples
+from feedline._warnings import warn
+from feedline.torch._data_loader.own_classes import OwnClasses
 from feedline.torch._data_loader.worker_start import Workers
 from feedline_protocol.code import WithWorkerStart, digest_of, pickle_object
-from feedline_protocol.nested import WHOLE_SAMPLE, Arrays, Container, Node, fill_container, gather
+from feedline_protocol.nested import WHOLE_SAMPLE, Arrays, Container, Fill, Node, gather
 from feedline_protocol.recipe import Field
 from feedline_protocol.sources import Dataset
 
@@ -21,36 +23,50 @@ class DatasetRoute:
 
     def __init__(self, dataset: Any, workers: Workers | None, why_not_native: str) -> None:
         name = type(dataset).__qualname__
-        self._workers = workers
+        self._workers, self._classes = workers, OwnClasses()
         self._pickled = pickle_object(self._served(dataset))
         self.source = Dataset(self._pickled)
         self.description = f"{name} runs in the server's worker processes, as a sources.Dataset."
         if why_not_native:
             self.description += f" It is not read natively, because {why_not_native}."
+        _warn_of_getitems(dataset)
 
     def is_current(self, dataset: Any) -> bool:
         return digest_of(self._served(dataset)) == self._pickled.digest
 
     def samples(self, rows: Batch, *, copy: bool) -> list[Any]:
-        return to_samples(gather(rows[WHOLE_SAMPLE]), len(rows.ids), _to_tensor, copy=copy)
+        node = gather(rows[WHOLE_SAMPLE])
+        return to_samples(node, len(rows.ids), _to_tensor, copy=copy, fill=self._classes.fill)
 
     def default_collate(self, rows: Batch) -> Any:
-        return _collate(gather(rows[WHOLE_SAMPLE]), len(rows.ids))
+        return _collate(gather(rows[WHOLE_SAMPLE]), len(rows.ids), self._classes.fill)
 
     def _served(self, dataset: Any) -> Any:
         return WithWorkerStart(dataset, self._workers.start) if self._workers else dataset
 
 
-def _collate(node: Node, count: int, sequence: type = list) -> Any:
+def _warn_of_getitems(dataset: Any) -> None:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    method = getattr(type(dataset), "__getitems__", None)
+    # In these libraries, the method gives the same samples as `__getitem__`.
+    if method and method.__module__.partition(".")[0] not in ("torch", "datasets"):
+        warn(
+            f"{method.__qualname__} is not called, because each sample has its own seed. The "
+            "samples come from __getitem__. Move any work on a whole batch into a collate_fn."
+        )
+
+
+def _collate(node: Node, count: int, fill: Fill, sequence: type = list) -> Any:
     """`sequence` is the type in which `default_collate` would get these values, and return text."""
     if isinstance(node, Container):
         sequence = tuple if node.keys is None else list
-        items = [_collate(item, count, sequence) for item in node.items]
+        items = [_collate(item, count, fill, sequence) for item in node.items]
         # default_collate turns a plain tuple into a list.
-        return items if node.kind == "tuple" else fill_container(node)(items)
+        return items if node.kind == "tuple" else fill(node)(items)
     if isinstance(node, Arrays) and node.kind != "image" and not node.details:
         return torch.from_numpy(node.stack.joined())
-    return default_collate(sequence(to_samples(node, count, _to_tensor)))
+    return default_collate(sequence(to_samples(node, count, _to_tensor, fill=fill)))
 
 
 def _to_tensor(array: NDArray[Any], details: dict[str, Any]) -> torch.Tensor:

@@ -15,13 +15,16 @@ from feedline._distributed.ranks import Ranks
 from feedline._preview.legend import Legend
 from feedline._sampling.order import Order
 from feedline._sampling.schedule import Schedule
+from feedline._transport.server_pool import ServerPool
 from feedline._warnings import warn
+from feedline.torch._data_loader.any_dataset import DatasetRoute
 from feedline.torch._data_loader.collate import RouteCollator
 from feedline.torch._data_loader.routes import choose_route
 from feedline.torch._data_loader.samplers import SamplerRecord, TorchSchedule, ranks_of, wrapped
 from feedline.torch._data_loader.worker_start import Workers
 from feedline.torch._loader import Loader
 from feedline.torch._skipping import skip_to
+from feedline_protocol.errors import AccessError
 from feedline_protocol.recipe import Recipe
 
 
@@ -84,6 +87,13 @@ class Backend(Loader):
             self._settings, self._route = settings, route
             self._change_recipe(source=route.source, fields=route.fields)
 
+    def continue_from(self, old: "Backend") -> None:
+        """Take over the progress of a backend that has another batch size or sampler."""
+        self._tracker, self._training = old._tracker, old._training
+        self._epochs_by_seed, self._announced = old._epochs_by_seed, old._announced
+        # Closing it now would stop a private server, and a running loop may still be using it.
+        self._retired.callback(old.close)
+
     def note_drawn_seed(self, seed: int) -> None:
         """A script that seeds PyTorch as it did before an earlier epoch gets that epoch again."""
         if (epoch := self._epochs_by_seed.setdefault(seed, self.epoch)) != self.epoch:
@@ -126,6 +136,15 @@ class Backend(Loader):
             self._cached_info = self._cached_order = None
             self._cached_identity = self._loaded_identity = None
             self._info_is_current = False
+
+    def _connect(self) -> ServerPool:
+        if isinstance(self._route, DatasetRoute) and not self._options.is_private:
+            raise AccessError(
+                f"{self._route.description} Only a private server takes a data set object, so "
+                "remove server= and FEEDLINE_SERVER. For a shared server, use "
+                'feedline.torch.Loader with sources.Dataset("module:factory").'
+            )
+        return super()._connect()
 
     def _warn_if_look_moved_sampler(self) -> None:
         """Only the script sets the sampler's epoch, so a look cannot move it."""

@@ -90,7 +90,8 @@ class DataLoader(data.DataLoader[T]):
         self.rank, self.world_size, self.on_error = rank, world_size, on_error
         self.seed = None if seed is None else check_int("seed", seed)
         self._shuffle = bool(shuffle)
-        self._has_sampler = sampler is not None or batch_sampler is not None
+        is_given = sampler is not None or batch_sampler is not None
+        self._default_sampler = None if is_given else self.sampler
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Start the next epoch. Changes to the data set take effect, as they do in PyTorch."""
@@ -178,6 +179,24 @@ class DataLoader(data.DataLoader[T]):
         return self.rank is not None or self.world_size is not None
 
     @property
+    def _batching(self) -> tuple[Any, int | None, bool]:
+        """The script's sampler or batch sampler if it has one, the batch size, and `drop_last`.
+
+        PyTorch forbids setting these on a loader, so scripts set them on its batch sampler.
+        """
+        batches = vars(self)["batch_sampler"]
+        if self._default_sampler is None:
+            return self.sampler if batches is None else batches, self.batch_size, self.drop_last
+        if batches is None:
+            return None, None, False
+        sampler = None if batches.sampler is self._default_sampler else batches
+        return sampler, batches.batch_size, batches.drop_last
+
+    @property
+    def _has_sampler(self) -> bool:
+        return self._batching[0] is not None
+
+    @property
     def _is_sharded(self) -> bool:
         return self._has_ranks and not self._has_sampler
 
@@ -193,33 +212,40 @@ class DataLoader(data.DataLoader[T]):
         """Made at first use, because scripts set seeds and transforms after creating the loader."""
         if not self._is_started:
             # Not an assignment, which Lightning would record and repeat on its copy of the loader.
-            vars(self)["_started"] = self._make_backend(drawn)
+            vars(self)["_started"] = self._make_backend(self._first_seed(drawn)), self._batching
+        backend: Backend
+        backend, batching = vars(self)["_started"]
+        if batching != self._batching:
+            old, backend = backend, self._make_backend(backend.recipe.seed)
+            backend.continue_from(old)
+            vars(self)["_started"] = backend, self._batching
         elif follows_changes:
-            vars(self)["_started"].follow(self.dataset, self._settings())
-        backend: Backend = vars(self)["_started"]
+            backend.follow(self.dataset, self._settings())
         return backend
 
-    def _make_backend(self, drawn: int | None) -> Backend:
+    def _first_seed(self, drawn: int | None) -> int:
         if self._draws_seeds:
-            seed = self._draw_seed() if drawn is None else drawn
-        elif self.seed is None:
-            seed = self.generator.initial_seed() if self.generator else 0
-        else:
-            seed = self.seed
-        sampler = self.sampler if self._has_sampler and self.batch_sampler is None else None
+            return self._draw_seed() if drawn is None else drawn
+        if self.seed is None:
+            return self.generator.initial_seed() if self.generator else 0
+        return self.seed
+
+    def _make_backend(self, seed: int) -> Backend:
+        sampler, batch_size, drop_last = self._batching
+        is_batched = self.batch_sampler is not None
         return Backend(
             self.dataset,
             self._settings(),
             {
-                "batch_size": self.batch_size,
+                "batch_size": batch_size,
                 "shuffle": self._shuffle,
                 "seed": seed,
-                "last_batch": "drop" if self.drop_last else "partial",
+                "last_batch": "drop" if drop_last else "partial",
                 "on_error": self.on_error,
             },
             is_seed_given=self.seed is not None,
-            sampler=sampler,
-            batch_sampler=self.batch_sampler if self._has_sampler else None,
+            sampler=None if is_batched else sampler,
+            batch_sampler=sampler if is_batched else None,
             rank=self.rank,
             world_size=self.world_size,
             server=self.server,

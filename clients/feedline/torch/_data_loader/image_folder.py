@@ -93,6 +93,11 @@ def _unwrap(dataset: Any) -> tuple[Any, list[Any]]:
         or (dataset.loader is module.default_loader and uses_pillow)
     ):
         raise NotNative("it has its own loader")
+    if getattr(sys.modules.get("PIL.ImageFile"), "LOAD_TRUNCATED_IMAGES", False):
+        raise NotNative(
+            "Pillow's LOAD_TRUNCATED_IMAGES is set. For native speed, unset it and pass "
+            'on_error="replace", which replaces truncated files with other samples'
+        )
     return dataset, list(dataset.samples)
 
 

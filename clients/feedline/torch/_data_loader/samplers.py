@@ -15,7 +15,8 @@ from feedline._distributed.ranks import Ranks
 from feedline._sampling.schedule import Step
 from feedline._sampling.user_sampler import POSITIONS_PER_RANK, SamplerSchedule
 from feedline._warnings import warn
-from feedline_protocol.errors import StateError
+from feedline_protocol.errors import RecipeError, StateError
+from feedline_protocol.keyed import Ids
 
 _MAX_WRAPPERS = 8
 # The attributes of PyTorch's DistributedSampler, and those of Accelerate's BatchSamplerShard.
@@ -130,6 +131,17 @@ class TorchSchedule(SamplerSchedule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._epoch_sampler = None  # As in PyTorch, only the script calls `set_epoch`.
+
+    def _to_sample_ids(self, batch: Any) -> Ids:
+        try:
+            return super()._to_sample_ids(batch)
+        except RecipeError:
+            raise RecipeError(
+                f"Feedline reads each sample by one integer from 0 to "
+                f"{self.order.selection.count - 1}, but the sampler's indices for a batch are "
+                f"{batch!r:.200}. Pass a BatchSampler as batch_sampler=, not as sampler=. For "
+                "other indices, such as tuples, use torch.utils.data.DataLoader."
+            ) from None
 
     def _epoch_steps(self, first_epoch: int, epoch: int) -> Iterator[Step]:
         steps = super()._epoch_steps(first_epoch, epoch)
