@@ -10,7 +10,7 @@ from typing import IO, Annotated, Any, TypeVar
 import msgspec
 
 from feedline_protocol.errors import RecipeError
-from feedline_protocol.spec import Spec
+from feedline_protocol.spec import Spec, walk
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Self = TypeVar("Self", bound="Attachment")
@@ -49,11 +49,4 @@ def attach(kind: type[Self], data: object, *fields: Any) -> Self:
 
 def attachments(part: object) -> Iterator[Attachment]:
     """The attachments in a recipe, or in a part of one."""
-    if isinstance(part, Attachment):
-        yield part
-    elif isinstance(part, Spec):
-        for value in msgspec.structs.astuple(part):
-            yield from attachments(value)
-    elif isinstance(part, tuple) and part and isinstance(part[0], Spec):
-        for item in part:
-            yield from attachments(item)
+    return (each for each in walk(part) if isinstance(each, Attachment))

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, get_args, get_origin
 
 import msgspec
@@ -116,3 +116,14 @@ def _describe_rule(annotation: Any, value: Any, error: Exception, rule: str | No
     if get_origin(annotation) is Literal:
         return "must be one of " + ", ".join(map(repr, get_args(annotation)))
     return rule or f"is not valid ({error})"
+
+
+def walk(part: object) -> Iterator[Spec]:
+    """Every spec in a recipe, or in a part of one."""
+    if isinstance(part, Spec):
+        yield part
+        for value in msgspec.structs.astuple(part):
+            yield from walk(value)
+    elif isinstance(part, tuple) and part and isinstance(part[0], Spec):
+        for item in part:
+            yield from walk(item)

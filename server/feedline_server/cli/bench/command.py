@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from feedline import AccessError, Recipe, SourceError, presets, sources
 from feedline_server.cli.bench import BenchError
+from feedline_server.cli.common.allowed_code import AllowCode, check_code
 from feedline_server.cli.common.inputs import (
     has_boxes,
     parse_path,
@@ -77,6 +78,7 @@ def bench(
         Repeated,
         Option("--set", metavar="NAME=VALUE", help="Set an option of the source. Can be repeated."),
     ] = None,
+    allow_code: AllowCode = None,
 ) -> None:
     """Measure throughput, batch latency and CPU time per image, alone or against other loaders."""
     from feedline_loader.cores import available_cores
@@ -122,6 +124,7 @@ def bench(
             chosen = imagenet_recipe(data, _DEFAULT_BATCH_SIZE, size, resize, dtype)
         else:
             chosen = _read_recipe(recipe, spec)
+        check_code(chosen, allow_code)
         combinations = itertools.product(
             _parse_counts("--batch-size", batch_size) or [chosen.batch_size or 1],
             thread_counts or [None],

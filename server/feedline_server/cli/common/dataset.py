@@ -22,6 +22,7 @@ from feedline_protocol import sources as specs
 from feedline_protocol.errors import SourceError
 from feedline_protocol.keyed import Ids, key_of, permute
 from feedline_protocol.selection import Selection, select_split
+from feedline_protocol.spec import walk
 from feedline_server.cli.common.terminal import ShowProgress
 from feedline_server.options import default_cache_dir
 
@@ -81,6 +82,11 @@ def local_context() -> SourceContext:
 
 @contextlib.contextmanager
 def open_dataset(spec: specs.Source, show: ShowProgress, keep_damaged: bool) -> Iterator[Dataset]:
+    if any(isinstance(part, specs.Dataset) for part in walk(spec)):
+        raise SourceError(
+            "This command runs no Python code, so it cannot read sources.Dataset. Give it the "
+            "files that the data set reads."
+        )
     context = replace(local_context(), progress=show)
     configure_pillow(context.limits.max_pixels)
     damage = []

@@ -9,6 +9,7 @@ import typer
 from feedline._preview.legend import Legend
 from feedline_protocol.errors import FeedlineWarning
 from feedline_server.cli.common import inputs, terminal
+from feedline_server.cli.common.allowed_code import AllowCode, check_code
 
 
 def peek(
@@ -39,6 +40,7 @@ def peek(
         typer.Option(metavar="ADDRESS", help="Default: FEEDLINE_SERVER, or else a private server."),
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for a server to answer.")] = 10,
+    allow_code: AllowCode = None,
     as_json: terminal.AsJson = False,
 ) -> None:
     """Show the batch that a trainer gets at any epoch and step."""
@@ -51,6 +53,7 @@ def peek(
         with warnings.catch_warnings(record=True) as caught, terminal.progress_bar() as show:
             warnings.simplefilter("always", FeedlineWarning)
             recipe = build_recipe(source, preset, settings, column, batch_size, server, show)
+            check_code(recipe, allow_code)
             show("Fetching the batch", 0, None)
             batch, report = fetch_batch(
                 recipe, epoch, step, world_size, ragged, server=server, rank=rank, timeout=timeout
