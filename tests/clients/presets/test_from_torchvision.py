@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
+from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.models import ResNet50_Weights
@@ -239,6 +240,12 @@ def test_native_ops_and_python_together_give_torchvisions_pixels(folder):
         recipe = presets.from_torchvision(folder, transform, batch_size=4)
         fields.append(Field(name, recipe.fields[0].ops, "image"))
         expected[name] = np.stack([image for image, _ in ImageFolder(folder, transform)])
+    # presets.timm uses the same translation for the arguments that have no native op.
+    config = {"input_size": 40, "crop_border_pixels": 9, "interpolation": "lanczos"}
+    with pytest.warns(FeedlineWarning, match="no native op for interpolation='lanczos'"):
+        recipe = presets.timm(folder, batch_size=4, **config)
+    fields.append(Field("timm", recipe.fields[0].ops, "image"))
+    expected["timm"] = np.stack([x for x, _ in ImageFolder(folder, create_transform(**config))])
     with Loader(recipe.replace(fields=fields)) as loader:
         (batch,) = loader
     for name, images in expected.items():

@@ -90,14 +90,6 @@ def test_imagenet_eval_takes_timms_crop_pct(server, folder, size):
     assert_close_to_timm(recipe, server, folder, {"input_size": size, "crop_pct": 0.95})
 
 
-@pytest.mark.slow
-def test_what_has_no_native_op_runs_timms_own_code_with_a_warning(folder):
-    config = {"input_size": 40, "crop_border_pixels": 9, "interpolation": "lanczos"}
-    with pytest.warns(FeedlineWarning, match="no native op for interpolation='lanczos'"):
-        recipe = presets.timm(folder, batch_size=4, **config)
-    assert_close_to_timm(recipe, None, folder, config)
-
-
 @pytest.mark.parametrize("config", [{"auto_augment": "augmix-m5"}, {"train_crop_mode": "rkrr"}])
 def test_erasing_and_mixing_stay_native_after_timms_own_code(config):
     with pytest.warns(FeedlineWarning, match=f"no native op for {next(iter(config))}"):
