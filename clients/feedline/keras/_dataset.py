@@ -1,6 +1,6 @@
 """A loader that `fit`, `evaluate` and `predict` take on Keras's PyTorch and JAX back ends."""
 
-import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +9,7 @@ import keras
 # The public base class, PyDataset, reads batches by index and in a random order of its own. That
 # leaves nothing to prefetch, and allows no short epoch after a resume.
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
+from keras.src.trainers.epoch_iterator import EpochIterator
 
 from feedline._distributed.ranks import Ranks
 from feedline._keras.loader import KerasLoader
@@ -19,6 +20,9 @@ from feedline_protocol.recipe import Recipe
 
 class _Loader(KerasLoader):
     def _framework_ranks(self) -> Ranks | None:
+        # With model parallelism, several processes must load the same samples.
+        if (split := keras.distribution.distribution()) and split.num_processes > 1:
+            return Ranks(split.data_shard_id, split.num_data_shards)
         if keras.backend.backend() != "jax":
             return super()._framework_ranks()
         import jax
@@ -46,9 +50,10 @@ class Dataset(GeneratorDataAdapter):  # type: ignore[misc]
     @property
     def num_batches(self) -> int | None:
         # Keras reads this first, where it would drop these arguments of `fit` without a word.
-        arguments = inspect.stack(0)[1].frame.f_locals
+        arguments = sys._getframe(1).f_locals
+        is_keras = isinstance(arguments.get("self"), EpochIterator)
         for name in ("y", "sample_weight", "class_weight"):
-            if arguments.get(name) is not None:
+            if is_keras and arguments.get(name) is not None:
                 raise RecipeError(
                     f"Keras would ignore {name}= for this data set. Deliver the values in each "
                     "batch, as (inputs, targets, weights), with output= or transform=."

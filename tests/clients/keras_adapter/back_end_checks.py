@@ -95,6 +95,21 @@ def test_class_weight_is_not_silently_ignored(recipe, server):
         Recorder().fit(dataset(recipe, server), class_weight={0: 2.0})
 
 
+def test_the_callers_own_variables_are_not_taken_for_arguments_of_fit(recipe, server):
+    data, y = dataset(recipe, server), 5
+    assert data.num_batches == y
+
+
+def test_processes_that_share_a_model_replica_share_a_rank(recipe, server, monkeypatch):
+    class FourProcesses(keras.distribution.ModelParallel):
+        num_processes, num_model_replicas, _process_id = 4, 2, 3
+
+    # A real mesh of this size needs four processes.
+    monkeypatch.setattr(keras.distribution, "distribution", lambda: object.__new__(FourProcesses))
+    loader = dataset(recipe, server).loader
+    assert (loader.rank, loader.world_size) == (1, 2)
+
+
 def test_the_example_learns_and_resumes(server, tmp_path, monkeypatch, capsys):
     folder = write_learnable_folders(tmp_path / "learnable")
     options = [folder, "--size", 32, "--batch-size", 16, "--checkpoint", tmp_path / "run"]
