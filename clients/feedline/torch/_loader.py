@@ -1,7 +1,7 @@
 """A replacement for `torch.utils.data.DataLoader`."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from feedline._distributed.stores import Store, TorchStore
 from feedline._distributed.workers import dataloader_workers
 from feedline._transport.discovery import ServerSpec
 from feedline._warnings import warn
-from feedline.torch._skipping import BatchIndices, BatchSamplerView
+from feedline.torch import _accelerate
 from feedline.torch._upload import PendingUpload, Uploader
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
@@ -35,9 +35,6 @@ class DatasetView:
         # Counted afterwards, because a `for` loop ends by reading past the last sample.
         self._loader._count_sample_read()
         return sample
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        return indices.read() if isinstance(indices, BatchIndices) else [self[i] for i in indices]
 
     @property
     def classes(self) -> list[str] | None:
@@ -81,9 +78,6 @@ class Loader(feedline.Loader):
     data-parallel process group, or that dimension of a device mesh: the data is sharded over its
     ranks alone.
     """
-
-    prefetch_factor: int | None = None
-    """As in a DataLoader with no workers. `accelerate.skip_first_batches` reads it."""
 
     def __init__(
         self,
@@ -141,9 +135,9 @@ class Loader(feedline.Loader):
 
     @property
     def batch_sampler(self) -> Any:
-        """The batches as lists of indices into `dataset`, or None if samples come one by one."""
-        if self._batch_sampler is None and self.recipe.batch_size is not None:
-            return BatchSamplerView(self)
+        """The `batch_sampler` argument, the `sampler` argument grouped into batches, or None."""
+        # Accelerate reads this just before it builds another loader from this loader's parts.
+        _accelerate.watch(self)
         return self._batch_sampler
 
     @property
@@ -155,6 +149,15 @@ class Loader(feedline.Loader):
     def drop_last(self) -> bool:
         """Whether an epoch's incomplete last batch is dropped."""
         return self.recipe.last_batch == "drop"
+
+    def _has_parts(self, dataset: Any, batch_sampler: Any) -> bool:
+        is_own = isinstance(dataset, DatasetView) and dataset._loader is self
+        return is_own and batch_sampler is self._batch_sampler
+
+    def _iterate(self, skipped: int) -> Iterator[Any]:
+        if skipped:
+            _accelerate.skip_batches(self, skipped)
+        return iter(self)
 
     def _count_sample_read(self) -> None:
         """Warn if a script seems to train on `dataset`, whose augmentations are fixed per epoch."""

@@ -2,9 +2,9 @@ import pytest
 import torch
 from accelerate import skip_first_batches
 
-from feedline import RecipeError, StateError, presets, sources
+from feedline import StateError, presets, sources
 from feedline.torch import Loader
-from support.batches import fingerprints
+from support.batches import fingerprints, labels_only
 
 
 @pytest.fixture
@@ -31,6 +31,9 @@ def test_the_rest_of_the_epoch_and_the_next_are_unchanged(recipe, server, rank):
     [
         {"output": ("image", "ids"), "transform": lambda batch: batch[0] + 1},
         {"collate_fn": lambda samples: torch.stack([each["image"] for each in samples])},
+        {"collate_fn": list, "transform": lambda samples: samples[0]["image"] + 1},
+        {"output": "image", "sampler": range(20, 0, -1)},
+        {"output": "image", "batch_sampler": [[n, n + 3] for n in range(6)]},
     ],
 )
 def test_the_loaders_options_apply(recipe, server, options):
@@ -50,13 +53,19 @@ def test_a_loaded_state_is_not_skipped_twice(recipe, server):
             list(skip_first_batches(loader, 4))
 
 
-def test_a_transform_is_never_left_out(recipe, server):
-    loader = Loader(recipe, server, collate_fn=list, transform=len)
-    with loader, pytest.raises(RecipeError, match="load_state_dict"):
-        list(skip_first_batches(loader, 1))
+@pytest.mark.parametrize("sampler", [None, range(7)])
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_skipping_no_batch_or_all_of_them(photos, server, sampler, batch_size):
+    recipe = labels_only(photos, 7, batch_size=batch_size, last_batch="partial")
+    with Loader(recipe, server, sampler=sampler) as loader:
+        assert len(list(skip_first_batches(loader, 0))) == len(loader)
+        assert list(skip_first_batches(loader, len(loader))) == []
+        assert (loader.epoch, len(list(loader))) == (2, len(loader))
 
 
-def test_the_batch_sampler_lists_indices_into_the_dataset(recipe, server):
-    with Loader(recipe, server) as loader:
-        listed = [[loader.dataset[i].ids for i in batch] for batch in loader.batch_sampler]
-        assert listed == [batch.ids.tolist() for batch in loader]
+def test_a_dataloader_over_the_dataset_keeps_its_own_batches(recipe, server):
+    with Loader(recipe, server, output="ids") as loader:
+        assert loader.batch_sampler is None
+        plain = torch.utils.data.DataLoader(loader.dataset, batch_size=3, sampler=range(6))
+        expected = list(plain)[1:]
+        assert torch.cat(list(skip_first_batches(plain, 1))).equal(torch.cat(expected))

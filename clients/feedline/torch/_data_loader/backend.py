@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from feedline._batch.collate import Collator
-from feedline._checkpoint.cursor import Cursor
 from feedline._distributed.ranks import Ranks
 from feedline._preview.legend import Legend
 from feedline._sampling.order import Order
@@ -23,7 +22,6 @@ from feedline.torch._data_loader.routes import choose_route
 from feedline.torch._data_loader.samplers import SamplerRecord, TorchSchedule, ranks_of, wrapped
 from feedline.torch._data_loader.worker_start import Workers
 from feedline.torch._loader import Loader
-from feedline.torch._skipping import skip_to
 from feedline_protocol.errors import AccessError
 from feedline_protocol.recipe import Recipe
 
@@ -103,14 +101,6 @@ class Backend(Loader):
         self.set_epoch(epoch)
         self._epochs_by_seed.clear()
         self._record.set_epoch(epoch)
-
-    def skip(self, steps: int) -> None:
-        """Make the next loop leave out the first `steps` batches of its epoch."""
-        epoch, after = self.epoch, self._start().schedule.cursor_after(steps)
-        is_whole_epoch = after.epoch > 0
-        skip_to(self, Cursor(epoch, epoch, after.used, ended=is_whole_epoch))
-        # Without this call, a loop from the end of an epoch would run the next epoch.
-        self._tracker.set_epoch(epoch)
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         state = super().state_dict(steps)

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from feedline._arguments import check_int
 from feedline._transport.discovery import ServerSpec
-from feedline.torch._data_loader import accelerate
+from feedline.torch import _accelerate
 from feedline.torch._data_loader.backend import Backend, Settings
 from feedline.torch._data_loader.worker_start import Workers
 from feedline_protocol.errors import RecipeError
@@ -146,12 +146,15 @@ class DataLoader(data.DataLoader[T]):
     @property
     def batch_sampler(self) -> Any:
         # Accelerate reads this just before it builds another loader from this loader's parts.
-        accelerate.watch(self)
+        _accelerate.watch(self)
         return vars(self)["batch_sampler"]
 
     @batch_sampler.setter
     def batch_sampler(self, sampler: Any) -> None:
         vars(self)["batch_sampler"] = sampler
+
+    def _has_parts(self, dataset: Any, batch_sampler: Any) -> bool:
+        return dataset is self.dataset and batch_sampler is vars(self)["batch_sampler"]
 
     def _rebuild(self, options: dict[str, Any]) -> "DataLoader[T]":
         """A loader with other PyTorch arguments. Their sampler shards, so the ranks are dropped."""
@@ -167,7 +170,7 @@ class DataLoader(data.DataLoader[T]):
         if drawn is not None:
             backend.note_drawn_seed(drawn)
         if skipped:
-            backend.skip(skipped)
+            _accelerate.skip_batches(backend, skipped)
         return iter(backend)
 
     @property
