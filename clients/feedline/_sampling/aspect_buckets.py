@@ -120,7 +120,7 @@ class BucketSchedule:
     def _batches(self, epoch: int) -> tuple[Ids, Ids]:
         cached = self._cached_epoch
         if cached is None or cached[0] != epoch:
-            ids = self.order.ids(epoch, range(self.order.count))
+            ids = self.order.all_ids(epoch)
             grouped = _group(ids, self.buckets[ids], self._batch_size, self.recipe.shuffle)
             cached = self._cached_epoch = (epoch, *grouped)
         return cached[1:]

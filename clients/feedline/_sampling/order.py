@@ -78,6 +78,14 @@ class Order:
             return self.ids(epoch, range(self.count)).take(wrapped)
         return self._compute_ids(epoch, np.zeros_like(wrapped), wrapped)
 
+    def all_ids(self, epoch: int) -> Ids:
+        """The epoch's sample ids. Computed in blocks, because the temporary arrays are large."""
+        ids = np.empty(self.count, np.int64)
+        for first in range(0, self.count, BLOCK_SIZE):
+            positions = np.arange(first, min(first + BLOCK_SIZE, self.count))
+            ids[positions] = self._compute_ids(epoch, np.zeros_like(positions), positions)
+        return ids
+
     def _compute_block(self, index: int, length: int) -> tuple[int, Rows]:
         """A block with at least `length` rows from `index` on, and the index of its first row."""
         epoch, position = divmod(index, self.count)

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 import warnings
 from itertools import islice
 
@@ -113,6 +114,20 @@ def test_batches_follow_a_shuffle_window():
     (alone,) = schedules([0, 1, 0] * 1000, 1, 4, sampling=sampling)
     places = np.argsort(alone.order.ids(0, range(3000)))
     assert np.abs(places[ids_in(alone.steps(START))] - np.arange(3000)).max() < 50
+
+
+@pytest.mark.parametrize("window", [0, 1000])
+def test_regrouping_an_epoch_holds_only_a_few_numbers_per_sample(window):
+    count, sampling = 150_000, Sampling(shuffle_window=window)
+    (alone,) = schedules(np.arange(count) % 3, 1, 5000, sampling=sampling)
+    tracemalloc.start()
+    try:
+        next(alone.steps(START))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 8 * count
+    assert sorted(ids_in(alone.steps(START))) == list(range(count))
 
 
 def test_the_order_never_changes():
