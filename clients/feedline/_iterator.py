@@ -82,6 +82,9 @@ class Prefetcher:
         is_interrupted = False
         try:
             if self.schedule.remaining_steps(current.start) == 0:
+                # With more ranks or larger batches, a resumed epoch may have no step left.
+                if not current.start.ended:
+                    tracker.advance(current, current.start._replace(ended=True), is_delivered=False)
                 return
             window = self._take_saved_window(current.start) or self._window(current.start)
             while True:

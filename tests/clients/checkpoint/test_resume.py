@@ -47,6 +47,16 @@ def test_resuming_at_every_step_gives_the_rest(recipe, server, policy, repeat):
         assert rest == steps[done : len(steps) // 2 if done < len(steps) // 2 else None]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_resumed_epoch_ends_if_its_rest_cannot_fill_a_step(recipe, server):
+    recipe = recipe.replace(last_batch="drop")
+    state = state_after(len(Loader(recipe, server)) - 1, recipe, server)
+    with resumed(state, recipe, server, rank=0, world_size=3) as loader:
+        assert list(loader) == []
+        assert resumed(saved(loader), recipe, server).epoch == 1
+        assert [batch.epoch for batch in loader] == [1] * len(loader)
+
+
 @pytest.mark.parametrize(("world_size", "batch_size"), [(1, 7), (3, 2), (4, 1)])
 @pytest.mark.parametrize("policy", ["partial", "pad"])
 def test_a_resized_job_gets_the_same_samples_and_crops(
