@@ -132,12 +132,21 @@ class Recipe(Spec, frozen=True):
     @property
     def gives_whole_samples(self) -> bool:
         """Whether the only field is the sample that a `sources.Dataset` returns."""
-        parts = self.source.sources if isinstance(self.source, Mix) else (self.source,)
-        are_datasets = all(isinstance(part, Dataset) for part in parts)
+        are_datasets = all(isinstance(part, Dataset) for part in self._parts)
         return are_datasets and self.fields in ((), (Field(WHOLE_SAMPLE),))
+
+    @property
+    def _parts(self) -> tuple[Source, ...]:
+        return self.source.sources if isinstance(self.source, Mix) else (self.source,)
 
     def check(self) -> None:
         if self.gives_whole_samples:
+            if any(each.keep_classes for each in (self.source, *self._parts)):
+                raise RecipeError(
+                    "keep_classes renumbers the column 'label', but a recipe with no fields gives "
+                    "the samples as they are, with their old labels. Give the recipe fields, such "
+                    'as [Field("image"), Field("label")].'
+                )
             msgspec.structs.force_setattr(self, "fields", (Field(WHOLE_SAMPLE),))
         if self.has_bucketed_batches:
             self._check_buckets()

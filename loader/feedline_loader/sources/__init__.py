@@ -57,7 +57,7 @@ def open_source(spec: specs.Source, context: SourceContext) -> Source:
     """Open the whole data set. The caller applies `spec.split`."""
     try:
         # A source of boxes chooses among each image's boxes, so it applies `keep_classes` itself.
-        if spec.keep_classes and not isinstance(spec, specs.BoxSource):
+        if spec.keep_classes and not isinstance(spec, specs.Auto | specs.BoxSource):
             return _open_classes(spec, spec.keep_classes, context)
         return _OPENERS[type(spec)](spec, context)
     except SourceError:
@@ -98,8 +98,10 @@ def _raise_if_in_archive(spec: specs.Source, context: SourceContext) -> None:
 def _open_auto(spec: specs.Auto, context: SourceContext) -> Source:
     found = detect_source(spec, context)
     if isinstance(found, specs.ListFile) and found.path != spec.path:
+        if spec.keep_classes:
+            return _open_classes(spec, spec.keep_classes, context)
         return open_with_metadata(spec, found, context)
-    return open_source(found, context)
+    return open_source(msgspec.structs.replace(found, keep_classes=spec.keep_classes), context)
 
 
 def _open_classes(

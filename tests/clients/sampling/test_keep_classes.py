@@ -17,6 +17,7 @@ from feedline import (
     sources,
 )
 from support.batches import fingerprints, ids_of
+from support.boxes import coco_content, write_coco
 from support.tfrecords import write_shard, write_shards
 
 
@@ -73,6 +74,26 @@ def test_a_mix_or_one_of_its_sources_keeps_classes(photos, tmp_path, server):
     balanced = recipe_of(mixed, shuffle=True, sampling=Sampling("balanced"))
     drawn = Counter(label for _, label in labelled_names(Loader(balanced, server)))
     assert drawn == {0: 4, 1: 4, 2: 4}
+
+
+def test_a_detected_source_of_boxes_keeps_the_boxes_of_a_class(tmp_path, server):
+    path, fields = write_coco(tmp_path, coco_content()), [Field("label", [ops.Ragged()])]
+    detected, named = (
+        [row.tolist() for row in Loader(Recipe(source, fields, 100), server).peek()["label"]]
+        for source in (
+            sources.Auto(path, keep_classes=["no"]),
+            sources.COCO(path, keep_classes=["no"]),
+        )
+    )
+    assert detected == named == [[0], [0]]
+
+
+def test_whole_samples_are_refused_because_they_would_keep_their_old_labels():
+    pets = sources.Dataset("pets:make", keep_classes=[2, 1])
+    mixes = sources.Mix([pets]), sources.Mix([sources.Dataset("pets:make")], keep_classes=[1])
+    for source in (pets, *mixes):
+        with pytest.raises(RecipeError, match="Give the recipe fields"):
+            Recipe(source, batch_size=4)
 
 
 def test_a_state_of_other_classes_is_refused(photos, server):
