@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice, repeat
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderStateMixin
@@ -71,6 +72,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self._evaluation_batches(data) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        is_bucketed = isinstance(test_dataset, Recipe) and test_dataset.has_bucketed_batches
+        if is_bucketed and test_dataset.batch_size > 1:
+            raise RecipeError(
+                "AspectBuckets regroups the samples, so the predictions would not be in the "
+                "source's order. Pass recipe.replace(batch_size=1) to predict(), or use evaluate()."
+            )
         return self._evaluation_batches(test_dataset) or super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -114,7 +121,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if isinstance(data, Recipe):
             # Keep the loader, so that the next evaluation need not open the data again.
             if id(data) not in self._loaders:
-                loader = Loader(data.replace(shuffle=False, last_batch="pad"))
+                loader = Loader(_in_source_order(data))
                 self._loaders[id(data)] = data, loader
             _, data = self._loaders[id(data)]
         if not isinstance(data, Loader):
@@ -220,6 +227,11 @@ class _EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
     def _of_all_ranks(self, number: int) -> list[int]:
         own = torch.tensor([number], device=self._accelerator.device)
         return list(self._accelerator.gather(own).tolist())
+
+
+def _in_source_order(recipe: Recipe) -> Recipe:
+    sampling = recipe.sampling and msgspec.structs.replace(recipe.sampling, shuffle_window=None)
+    return recipe.replace(shuffle=False, last_batch="pad", sampling=sampling)
 
 
 def _without_padding(batch: Any) -> tuple[int, Any]:

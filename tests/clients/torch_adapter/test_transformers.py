@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from feedline import FeedlineWarning, RecipeError, presets, sources
+from feedline import FeedlineWarning, Field, Recipe, RecipeError, Sampling, ops, presets, sources
 from feedline.torch import Loader
 from feedline.torch.transformers import Trainer
 from support.images import write_learnable_folders
@@ -152,6 +152,17 @@ def test_a_data_collator_and_metrics_by_batch(tmp_path, photos):
         in make_trainer(tmp_path, None, options, batch_eval_metrics=True).evaluate()
     )
     assert calls == [([0] * 16, False), ([0] * 5, True)]
+
+
+def test_predictions_stay_in_order_with_buckets_and_a_window(tmp_path, photos):
+    buckets = ops.AspectBuckets([(16, 24), (16, 16), (24, 16)])
+    fields = [Field("image", [ops.Decode(), buckets, ops.Normalize(), ops.Layout("CHW")])]
+    options = {"shuffle": True, "sampling": Sampling(shuffle_window=8)}
+    recipe = Recipe(numbered(photos), [*fields, Field("label")], 4, **options)
+    trainer = make_trainer(tmp_path)
+    with pytest.raises(RecipeError, match="batch_size=1"):
+        trainer.predict(recipe)
+    assert trainer.predict(recipe.replace(batch_size=1)).label_ids.tolist() == list(range(COUNT))
 
 
 def test_mistakes(tmp_path, photos):
