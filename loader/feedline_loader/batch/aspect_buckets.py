@@ -1,6 +1,8 @@
 """Assigns every sample to an aspect-ratio bucket, when a recipe is opened."""
 
+import os
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -16,7 +18,9 @@ from feedline_loader.sources.base import Column, short_digest
 from feedline_loader.sources.sampling.values import WEIGHT, ValueReader
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
+from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.versions import current_version
+from feedline_protocol.errors import AccessError, SourceError
 from feedline_protocol.keyed import Ids
 from feedline_protocol.ops import AspectBuckets, Decode, RawPixels
 from feedline_protocol.recipe import Field, Recipe
@@ -70,15 +74,28 @@ def _measure_or_load(reader: ValueReader, column: str, decode: DecodeOp) -> Size
     spec = msgspec.structs.replace(reader.spec, split=None)
     key = msgspec.json.encode([spec, column, decode, source.listing_digest, source.content_digest])
     paths = source.image_paths(ids) or list(map(str, source.shard_paths()))
-    version_of = partial(current_version, reader.context.roots)
-    versions = (map_concurrently if any(map(is_url, paths)) else map)(version_of, paths)
-    stamp = np.array(short_digest(*(repr(each).encode() for each in versions)), "S")
+    stamp = np.array(_digest_of_versions(reader.context.roots, paths), "S")
     stored = reader.context.cached(
         f"image sizes 1 {short_digest(key)}",
         lambda: {"stamp": stamp, "sizes": _measure(reader, column, decode, ids).astype(np.int32)},
         is_valid=lambda stored: bool(stored["stamp"] == stamp),
     )
     return stored["sizes"].astype(np.int64)
+
+
+def _digest_of_versions(roots: Roots, paths: list[str]) -> str:
+    roots = roots.snapshot()
+
+    def cache_listing(folder: str) -> None:
+        # A bucket may allow reading objects but not listing them.
+        with suppress(OSError, AccessError, SourceError):
+            roots.listdir(folder)
+
+    # One listing gives the versions of a thousand objects, which would take two requests each.
+    folders = list({os.path.dirname(path) for path in paths if is_url(path)})
+    map_concurrently(cache_listing, folders)
+    versions = (map_concurrently if folders else map)(partial(current_version, roots), paths)
+    return short_digest(*(repr(each).encode() for each in versions))
 
 
 def _measure(reader: ValueReader, column: str, decode: DecodeOp, all_ids: Ids) -> Sizes:
