@@ -63,7 +63,7 @@ def incompatibilities(old, new, where=""):
         for key, value in old.items():
             if key in new:
                 found += incompatibilities(value, new[key], f"{where}/{key}")
-            elif not (key == "required" and "default" in new):
+            else:
                 found.append(f"{where}/{key} is gone")
         if new.get("positional_only") and not old.get("positional_only"):
             found.append(f"{where} is no longer a keyword")
@@ -72,9 +72,7 @@ def incompatibilities(old, new, where=""):
             found += [f"{where}/{key} is new and required" for key in added]
         return found
     if isinstance(old, list) and isinstance(new, list):
-        takes_any_text = where.endswith("/accepts") and "str" in new
-        kept = [item for item in old if item in new or (takes_any_text and item.startswith("'"))]
-        return [f"{where} lacks {item}" for item in old if item not in kept]
+        return [f"{where} lacks {item}" for item in old if item not in new]
     return [] if old == new else [f"{where} was {old} and is {new}"]
 
 

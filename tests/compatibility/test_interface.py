@@ -25,6 +25,13 @@ MODULES = [
     for folder in RELEASES
     for module, names in read_json(folder / "modules.json").items()
 ]
+# Changes that look compatible need a reason too. Messages and the digests in states leave out a
+# value that equals its default, so a new default must be a value that the release refused.
+HARMLESS_CHANGES = {
+    "/Recipe/parameters/fields/required is gone",  # The default is no fields.
+    "/Split/parameters/test_rate/required is gone",  # The default is None.
+    "/Sampling/members/weights/accepts lacks 'balanced'",  # It takes any text, and this as before.
+}
 TEXT_OPTIONS = {"--root", "--bind", "--keys", "--device", "--cache-dir", "--socket-dir", "--config"}
 
 
@@ -33,7 +40,8 @@ def test_names_and_signatures_stay(module, released):
     framework = interface.ADAPTERS.get(module)
     if framework and not importlib.util.find_spec(framework):
         pytest.skip(f"{framework} is not installed")
-    assert incompatibilities(released, interface.describe_module(module, list(released))) == []
+    found = incompatibilities(released, interface.describe_module(module, list(released)))
+    assert set(found) - HARMLESS_CHANGES == set()
 
 
 def test_commands_flags_and_defaults_stay(release):
@@ -95,7 +103,7 @@ def test_a_server_and_a_client_are_set_up_by_variables_alone(
     [
         ("a, b=1, *, c=2", True),
         ("a, b=1, d=0, *, e=0, c=2", True),
-        ("a=0, b=1, *, c=2", True),
+        ("a=0, b=1, *, c=2", False),
         ("a, b, *, c=2", False),
         ("a, b=1", False),
         ("a, /, b=1, *, c=2", False),
