@@ -15,19 +15,19 @@ from support.shared import REPOSITORY
 SAMPLES, EPOCHS, SAVED_AT, KILLED_AT = 101, 4, 4, 6
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220), "grey": (99,) * 3}
 
-# Runs the example with a log for each rank. If asked, rank 1 gets SIGKILL as it logs a step.
+# Runs the example with a log for each rank. Rank 1 of 2 gets SIGKILL as it logs a step.
 RANK = """
 import os, signal, sys
 import train_image_text
 
-rank = os.environ["RANK"]
+rank = f"{os.environ['WORLD_SIZE']}-{os.environ['RANK']}"
 
 class Log:
-    file = open(f"{os.environ['WORLD_SIZE']}-{rank}.log", "w")
+    file = open(f"{rank}.log", "w")
     flush = file.flush
 
     def write(self, text):
-        if rank == "1" and f'"step": {os.environ["KILL_AT"]},' in text:
+        if rank == "2-1" and f'"step": {os.environ["KILL_AT"]},' in text:
             os.kill(os.getpid(), signal.SIGKILL)
         self.file.write(text)
 
@@ -35,31 +35,44 @@ sys.stdout = Log()
 train_image_text.main()
 """
 
+# Runs torchrun twice. It and the ranks are forked from this process, which imports only once.
+JOBS = """
+import multiprocessing, sys
+import torch._dynamo, torch.distributed.run, train_image_text
 
-# torchrun forks the ranks from this process, which spares each rank seconds of imports.
-TORCHRUN = "import torch._dynamo, torch.distributed.run as run, train_image_text; run.main()"
+for ranks in (2, 3):
+    arguments = [f"--nproc-per-node={ranks}", *sys.argv[1:]]
+    job = multiprocessing.get_context("fork").Process(
+        target=torch.distributed.run.main, args=[arguments]
+    )
+    job.start()
+    job.join()
+sys.exit(job.exitcode)
+"""
 
 
 def caption_of(number):
     return f"A {list(COLOURS)[number % 4]} picture, number {number}"
 
 
-def torchrun(folder, server, ranks, kill_at=None):
-    """The launcher's result, and the steps that all the ranks logged."""
-    launcher = ["-c", TORCHRUN, "--standalone", "--local-addr=127.0.0.1"]
+def run_jobs(folder, server):
+    launcher = ["-c", JOBS, "--standalone", "--local-addr=127.0.0.1"]
     launcher += ["--start-method=fork", "--monitor-interval=0.1", "--run-path"]
     flags = [f"--server={server}", f"--epochs={EPOCHS}", "--batch-size=6", "--size=16", "--trace"]
     flags += [f"--save-every={SAVED_AT}", "--shuffle-window=32", folder / "train-{0..3}.tar"]
-    variables = {"PYTHONPATH": str(REPOSITORY / "examples"), "KILL_AT": str(kill_at)}
-    result = subprocess.run(
-        [sys.executable, *launcher, f"--nproc-per-node={ranks}", "rank.py", *flags],
+    variables = {"PYTHONPATH": str(REPOSITORY / "examples"), "KILL_AT": str(KILLED_AT)}
+    return subprocess.run(
+        [sys.executable, *launcher, "rank.py", *flags],
         cwd=folder,
         env=os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
-    logs = "".join(path.read_text() for path in folder.glob(f"{ranks}-*.log"))
-    return result, [json.loads(line) for line in logs.splitlines() if line.startswith("{")]
+
+
+def logged_steps(folder, pattern):
+    logs = "".join(path.read_text() for path in folder.glob(pattern))
+    return [json.loads(line) for line in logs.splitlines() if line.startswith("{")]
 
 
 @pytest.mark.slow
@@ -70,11 +83,12 @@ def test_each_sample_is_trained_on_once_across_a_kill_and_a_change_of_world_size
             image = Image.new("RGB", (24, 20), list(COLOURS.values())[number % 4])
             writer.write({"__key__": f"{number:04}", "jpg": image, "txt": caption_of(number)})
 
-    killed, before = torchrun(tmp_path, server, 2, KILLED_AT)
-    assert "SIGKILL" in killed.stderr, killed.stderr
+    result = run_jobs(tmp_path, server)
+    assert result.returncode == 0, result.stderr
+    before, after = logged_steps(tmp_path, "2-*.log"), logged_steps(tmp_path, "3-*.log")
+    # Not torchrun's report of the kill, because it may name only the rank that lost its peer.
+    assert logged_steps(tmp_path, "2-1.log")[-1]["step"] == KILLED_AT - 1, result.stderr
     assert SAVED_AT < max(step["step"] for step in before) <= KILLED_AT
-    resumed, after = torchrun(tmp_path, server, 3)
-    assert resumed.returncode == 0, resumed.stderr
 
     # The steps after the last checkpoint were lost, along with what the model learned from them.
     steps = [step for step in before if step["step"] <= SAVED_AT] + after
