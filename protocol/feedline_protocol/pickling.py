@@ -1,17 +1,25 @@
 """Pickling a user's object, so that a private server's workers get what a fork would give them."""
 
+import io
+import itertools
 import marshal
 import mmap
 import os
+import pickle
 import pkgutil
 import random
 import sys
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from feedline_protocol.errors import MissingExtraError, RecipeError
+from feedline_protocol.module_settings import pillow_settings, settings_used_by
+
+# A larger global holds data rather than a setting.
+_MAX_SETTING_BYTES = 1 << 20
 
 
 def is_importable(module: ModuleType) -> bool:
@@ -26,7 +34,65 @@ def is_importable(module: ModuleType) -> bool:
 
 
 def dump(value: object, name: str, file: Any) -> None:
-    """Write the pickle to anything that has `write`. `name` is for the error message."""
+    """Write the object and the settings that it uses to anything that has `write`.
+
+    `name` is for the error message.
+    """
+    definitions: list[Any] = []
+    _dump(value, name, file, definitions)
+    settings = []
+    for owner, attribute in itertools.chain(pillow_settings(), settings_used_by(definitions)):
+        # A class that cannot be imported has been copied with its attributes.
+        if (place := _import_name(owner)) and (
+            data := _dump_setting(vars(owner)[attribute], definitions)
+        ):
+            settings.append((place, attribute, data))
+    torch = sys.modules.get("torch")
+    dtype = torch.get_default_dtype() if torch else None
+    pickle.dump((settings, dtype if torch and dtype != torch.float32 else None), file)
+
+
+def load(file: IO[bytes]) -> Any:
+    """Read what `dump` wrote, and apply the settings to this process."""
+    value = pickle.load(file)
+    settings, dtype = pickle.load(file)
+    for place, attribute, data in settings:
+        owner = pkgutil.resolve_name(place)
+        # An unchanged value keeps its identity, which matters for a sentinel or an enum member.
+        if attribute not in vars(owner) or data != _dump_setting(vars(owner)[attribute], []):
+            setattr(owner, attribute, pickle.loads(data))
+    if dtype is not None:
+        sys.modules["torch"].set_default_dtype(dtype)
+    return value
+
+
+def _import_name(owner: ModuleType | type) -> str | None:
+    """The name by which a new process finds the module or class, if it can."""
+    is_class = isinstance(owner, type)
+    name = f"{owner.__module__}:{owner.__qualname__}" if is_class else f"{owner.__name__}:"
+    with suppress(LookupError, AttributeError, ValueError):
+        if is_importable(sys.modules[name.partition(":")[0]]):
+            return name if pkgutil.resolve_name(name) is owner else None
+    return None
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MAX_SETTING_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def _dump_setting(value: object, definitions: list[Any]) -> bytes | None:
+    """None for data, or for a value such as a lock. A worker keeps what its import gave it."""
+    with suppress(RecipeError):
+        _dump(value, "", file := _SmallFile(), definitions)
+        return file.getvalue()
+    return None
+
+
+def _dump(value: object, name: str, file: Any, definitions: list[Any]) -> None:
+    """Appends the classes and functions that the pickle holds or names to `definitions`."""
     try:
         import cloudpickle
     except ImportError as error:
@@ -46,9 +112,12 @@ def dump(value: object, name: str, file: Any) -> None:
                 return pkgutil.resolve_name, ("random:_inst",)
             if part is np.random.mtrand._rand:
                 return pkgutil.resolve_name, ("numpy.random.mtrand:_rand",)
+            owner = None
+            if isinstance(part, FunctionType | type):
+                owner = part.__module__
+                definitions.append(part)
             # A module that was loaded from a file's path cannot be imported by its name, so its
             # functions and classes must be copied, like those of __main__.
-            owner = part.__module__ if isinstance(part, FunctionType | type) else None
             if owner not in seen and (module := sys.modules.get(owner or "")):
                 seen.add(owner)
                 if not is_importable(module):

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import importlib
 import os
-import pickle
 import pkgutil
 import resource
 import signal
@@ -24,6 +23,7 @@ from feedline_loader.user_code.datasets import LoadedDataset
 from feedline_loader.user_code.names import import_own_definition
 from feedline_loader.user_code.seeding import Seeder
 from feedline_loader.user_code.worker import describe_error, run_worker
+from feedline_protocol import pickling
 from feedline_protocol.code import Owner
 from feedline_protocol.errors import AccessError
 
@@ -146,7 +146,7 @@ def _run_parent(connection: Connection, load: Load) -> None:
 def _load(load: Load) -> Any:
     if load.pickle_path:
         with open(load.pickle_path, "rb") as file:
-            loaded = pickle.load(file)
+            loaded = pickling.load(file)
     elif load.owner:
         module, _, name = load.name.partition(":")
         loaded = getattr(importlib.import_module(module), name)

@@ -20,6 +20,7 @@ from torchvision.datasets import ImageFolder
 
 import feedline
 from feedline.torch import DataLoader
+from support import settings
 from support.datasets import Samples
 from support.nested import assert_same
 
@@ -242,6 +243,21 @@ def test_a_change_to_the_data_set_takes_effect_in_the_next_epoch(pngs, name):
     del folder.samples[10:]
     assert [batch[0].shape for batch in loader] == [(10, 3, 20, 22)]
     assert loader.epoch == 2
+
+
+def test_workers_have_the_settings_that_the_script_has_changed(pngs, monkeypatch):
+    monkeypatch.setattr(settings.cfg, "size", 2)
+    monkeypatch.setattr(settings.Config, "size", 3)
+    monkeypatch.setattr(settings, "SCALE", 4)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 12345)
+    assert_like_pytorch(settings.Configured(), batch_size=2)
+    assert_like_pytorch(Samples(lambda index: settings.SCALE), batch_size=2)
+    assert NATIVE in assert_like_pytorch(ImageFolder(pngs, settings.transform), batch_size=12)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_like_pytorch(Samples(torch.ones, 1))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 # Workers and randomness.

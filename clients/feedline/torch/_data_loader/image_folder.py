@@ -2,19 +2,23 @@
 
 import operator
 import os
+import pkgutil
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch.utils.data import Subset, default_collate
 
 from feedline._batch.batch import Batch
 from feedline._warnings import warn
 from feedline.presets._torchvision import translate
+from feedline_protocol.code import pickle_object
+from feedline_protocol.ops import Call, Op
 from feedline_protocol.recipe import Field
 from feedline_protocol.sources import Items
 
@@ -39,7 +43,7 @@ class NativeRoute:
         self._image_type = _try_transform(folder, self._samples)
         self._target_transform = folder.target_transform
         self.source = _list_paths(folder.root, [path for path, _ in self._samples])
-        self.fields = (Field("image", translation.ops),)
+        self.fields = (_image_field(translation.ops),)
         self.calls_script = self._target_transform is not None
         self.description = f"ImageFolder is read natively. {translation.describe()}"
         if has_worker_init_fn:
@@ -55,7 +59,7 @@ class NativeRoute:
             return False
         return (
             folder.target_transform is self._target_transform
-            and translate(folder.transform).ops == self.fields[0].ops
+            and _image_field(translate(folder.transform).ops) == self.fields[0]
             and len(samples) == len(self._samples)
             # A target may be an array, which `==` cannot compare.
             and all(map(operator.is_, samples, self._samples))
@@ -75,6 +79,17 @@ class NativeRoute:
     def _targets(self, rows: Batch) -> list[Any]:
         targets = [self._samples[index][1] for index in rows.ids.tolist()]
         return list(map(self._target_transform, targets)) if self.calls_script else targets
+
+
+def _image_field(ops: Sequence[Op]) -> Field:
+    """A function is pickled and not named, so that it gets the script's settings in its module."""
+
+    def pickled(op: Op) -> Op:
+        if isinstance(op, Call) and isinstance(op.function, str):
+            return structs.replace(op, function=pickle_object(pkgutil.resolve_name(op.function)))
+        return op
+
+    return Field("image", tuple(map(pickled, ops)))
 
 
 def _unwrap(dataset: Any) -> tuple[Any, list[Any]]:
