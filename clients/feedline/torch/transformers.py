@@ -1,7 +1,9 @@
 """Hugging Face's Trainer, fed by Feedline."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice, repeat
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,7 +11,7 @@ import torch
 import transformers
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import find_batch_size, gather_object, recursively_apply
-from transformers.trainer_utils import has_length
+from transformers.trainer import TRAINER_STATE_NAME
 
 from feedline._batch.batch import Batch
 from feedline._warnings import warn
@@ -41,7 +43,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         self._loaders: dict[int, tuple[Recipe, Loader]] = {}
-        self._has_loaded_state = False
+        self._resumed_step: int | None = None
+        """The checkpoint's `global_step`, if the loader has loaded that checkpoint's state."""
         self._given_collator = data_collator
         is_recipe = isinstance(train_dataset, Recipe)
         train_dataset = Loader(train_dataset) if is_recipe else train_dataset
@@ -49,6 +52,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if is_recipe:
             self._check_ranks_differ(train_dataset)
         if isinstance(train_dataset, Loader):
+            if train_dataset.repeat != 1:
+                raise RecipeError(
+                    f"Trainer counts the epochs itself, so remove repeat={train_dataset.repeat} "
+                    "from the loader. Set num_train_epochs or max_steps instead."
+                )
             self._use_batch_size(train_dataset, "per_device_train_batch_size")
             self._train_batch_size = self.args.train_batch_size
 
@@ -57,9 +65,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.train_dataset if is_loader else super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._has_loaded_state:
+        if self._resumed_step is not None:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Correct the run's length if the checkpoint's steps were of another global batch size."""
+        values = super().set_initial_training_values(args, dataloader)
+        epochs, steps_per_epoch, *others, max_steps = values
+        if self._resumed_step is not None and (done := self._steps_done_in_epoch()) is not None:
+            extra = self._resumed_step - (dataloader.epoch * steps_per_epoch + done)
+            if args.max_steps > 0:
+                epochs = math.ceil((max_steps - extra) / steps_per_epoch)
+            else:
+                max_steps += extra
+        return epochs, steps_per_epoch, *others, max_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
         if isinstance(self.train_dataset, Loader):
@@ -90,32 +110,41 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         finally:
             self.gather_function, self.args.average_tokens_across_devices = usual
 
-    # The next three methods override private ones, because a callback cannot choose the epoch.
+    # The next four methods override private ones, because a callback cannot choose the epoch.
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         if isinstance(self.train_dataset, Loader):
             self.state.stateful_callbacks[_STATE_KEY] = self.train_dataset.state_dict()
         super()._save_checkpoint(*arguments, **options)
 
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        self._resumed_step, folder = None, options["resume_from_checkpoint"]
+        resumes = isinstance(self.train_dataset, Loader) and not self.args.ignore_data_skip
+        if resumes and folder and (file := Path(folder, TRAINER_STATE_NAME)).is_file():
+            saved = transformers.TrainerState.load_from_json(str(file))
+            if state := saved.stateful_callbacks.get(_STATE_KEY):
+                self.train_dataset.load_state_dict(state)
+                self._resumed_step = saved.global_step
+        return super()._inner_training_loop(*arguments, **options)
+
     def _load_callback_state(self) -> None:
-        state = self.state.stateful_callbacks.pop(_STATE_KEY, None)
-        if state and isinstance(self.train_dataset, Loader) and not self.args.ignore_data_skip:
-            self.train_dataset.load_state_dict(state)
-            self._has_loaded_state = True
+        self.state.stateful_callbacks.pop(_STATE_KEY, None)  # Trainer would warn about this key.
         super()._load_callback_state()
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
         """The epoch to start in, and how many of its batches count as done."""
-        self._has_loaded_state = False
         start = super()._init_training_state(*arguments, **options)
-        if not self._has_loaded_state:
+        if self._resumed_step is None or (done := self._steps_done_in_epoch()) is None:
             return start
         # Trainer derives both from its step count, which is wrong on another number of ranks.
-        loader = self.train_dataset
-        if loader.upcoming_steps is None or not has_length(loader):
-            return start
-        done = max(0, len(loader) - loader.upcoming_steps)
-        return loader.epoch, done - done % self.args.gradient_accumulation_steps
+        return self.train_dataset.epoch, done * self.args.gradient_accumulation_steps
+
+    def _steps_done_in_epoch(self) -> int | None:
+        """An epoch's optimizer steps minus those that are left. None if it has no length."""
+        loader, group = self.train_dataset, self.args.gradient_accumulation_steps
+        if (left := loader.upcoming_steps) is None:
+            return None
+        return max(0, math.ceil(len(loader) / group) - math.ceil(left / group))
 
     def _evaluation_batches(self, data: Any) -> "_EvaluationBatches | None":
         if isinstance(data, Recipe):

@@ -37,9 +37,10 @@ def make_trainer(folder, data=None, options=(), **arguments):
     return Trainer(tiny_model(), training, train_dataset=data, **dict(options))
 
 
-def train(folder, photos, resume=None, **arguments):
+def train(folder, photos, resume=None, size=2, **arguments):
     """The labels of each batch, and the final weights' sum."""
-    recipe = presets.imagenet_train(numbered(photos), batch_size=2, size=16, last_batch="partial")
+    recipe = presets.imagenet_train(numbered(photos), batch_size=size, size=16)
+    recipe = recipe.replace(last_batch="partial")
     trainer, seen = make_trainer(folder, recipe, save_steps=2, **arguments), []
     trainer.model.register_forward_pre_hook(
         lambda model, args, inputs: seen.append(inputs["labels"].tolist()), with_kwargs=True
@@ -125,6 +126,24 @@ def test_resuming_with_gradient_accumulation(tmp_path, photos, step, batches):
     assert resumed == (seen[batches:], weights)
 
 
+@pytest.mark.parametrize(("size", "accumulation"), [(8, 1), (1, 1), (4, 2)])
+def test_a_run_keeps_its_epochs_at_another_global_batch_size(
+    two_ranks, photos, tmp_path, size, accumulation
+):
+    folder, ranks = two_ranks
+    options = {"gradient_accumulation_steps": accumulation}
+    seen, _ = train(tmp_path, photos, folder / "whole/checkpoint-4", size, **options)
+    labels = flatten(seen, *(rank["whole"][0][:4] for rank in ranks))
+    assert sorted(labels) == sorted(2 * list(range(COUNT)))
+    last = Path(transformers.trainer_utils.get_last_checkpoint(tmp_path))
+    assert torch.load(last / "scheduler.pt")["_last_lr"][0] == 0
+
+
+def test_a_run_reaches_max_steps_on_fewer_ranks(two_ranks, photos, tmp_path):
+    seen, _ = train(tmp_path, photos, two_ranks[0] / "whole/checkpoint-10", 1, max_steps=20)
+    assert len(seen) == 10
+
+
 def test_a_checkpoint_without_a_loader_state_resumes_by_its_step(tmp_path, photos):
     seen, weights = train(tmp_path, photos)
     file = tmp_path / "checkpoint-14/trainer_state.json"
@@ -171,6 +190,8 @@ def test_mistakes(tmp_path, photos):
         trainer = make_trainer(tmp_path, recipe, per_device_train_batch_size=64)
     with pytest.raises(RecipeError, match="would not count each sample once"):
         trainer.evaluate(Loader(recipe))
+    with pytest.raises(RecipeError, match="remove repeat=2"):
+        make_trainer(tmp_path, Loader(recipe, repeat=2))
     with pytest.raises(RecipeError, match="as a mapping"):
         make_trainer(tmp_path, Loader(recipe, output=("image", "label"))).train()
 
