@@ -25,6 +25,7 @@ from feedline_loader.sources.shards.unpacked import evict_copies
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_loader.user_code.pool import Program
 from feedline_protocol import sources as specs
+from feedline_protocol.attachments import attachments
 from feedline_protocol.errors import FeedlineError, LimitError
 from feedline_protocol.framing import sendable
 from feedline_protocol.ops import Call
@@ -60,6 +61,7 @@ class OpenRecipe:
     builder: BatchBuilder
     shared_source: _SharedSource
     has_calls: bool
+    has_attachments: bool
     users: int = 1
     id: int = field(default_factory=itertools.count().__next__)
     idle_since: float = field(default_factory=time.monotonic)
@@ -142,6 +144,12 @@ class Catalog:
         with self._lock:
             entry.users -= 1
             entry.idle_since = time.monotonic()
+            if entry.has_attachments and not entry.users:
+                # Each holds a copy of the trainer's data, and a data set that changes in every
+                # epoch leaves one behind each time. Keep only the newest.
+                self._recipes = [
+                    e for e in self._recipes if e.users or e is entry or not e.has_attachments
+                ]
 
     def evict_idle(self) -> None:
         cutoff = time.monotonic() - _IDLE_TIMEOUT_SECONDS
@@ -226,7 +234,8 @@ class Catalog:
         )
         with self._lock:
             self._evict_if_full()
-            self._recipes.append(OpenRecipe(key, builder, shared, bool(programs)))
+            has_attachments = any(attachments(recipe))
+            self._recipes.append(OpenRecipe(key, builder, shared, bool(programs), has_attachments))
             return self._recipes[-1]
 
     def _evict_if_full(self) -> None:

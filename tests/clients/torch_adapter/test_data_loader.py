@@ -23,6 +23,7 @@ from feedline.torch import DataLoader
 from support import settings
 from support.datasets import Samples
 from support.nested import assert_same
+from support.servers import eventually, is_running
 
 Pair = collections.namedtuple("Pair", "left right")
 IDS = list(range(12))
@@ -243,6 +244,14 @@ def test_a_change_to_the_data_set_takes_effect_in_the_next_epoch(pngs, name):
     del folder.samples[10:]
     assert [batch[0].shape for batch in loader] == [(10, 3, 20, 22)]
     assert loader.epoch == 2
+
+
+def test_the_workers_of_a_data_sets_earlier_versions_end():
+    dataset = Samples(lambda index: os.getpid())
+    loader, workers = DataLoader(dataset, 4), []
+    for dataset.count in range(1, 5):
+        workers += ids(loader)[:1]
+    eventually(lambda: not any(map(is_running, workers[:2])))
 
 
 def test_workers_have_the_settings_that_the_script_has_changed(pngs, monkeypatch):
