@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -33,6 +34,8 @@ _MAX_HANGS_PER_ITEM = 2
 _MAX_FAILURES_BETWEEN_ITEMS = 20
 _LOAD_TIMEOUT_FACTOR = 10
 _MAX_CHUNK_ITEMS = 64
+# Each chunk costs the server's one process time, so cheap samples are not split any further.
+_MIN_CHUNK_SECONDS = 0.02
 _PROGRESS_SECONDS = 5
 
 
@@ -107,6 +110,8 @@ class Program:
         self._parent: Parent | None = None
         self._file_times: dict[str, int | None] = {}
         self._idle: list[Worker] = []
+        self._min_chunk_items = 1
+        """For `map_and_combine`, measured on its last chunk."""
         self._threads = ThreadPoolExecutor(self._options.count, thread_name_prefix="user-code")
 
     def map(
@@ -143,7 +148,8 @@ class Program:
     def _map(
         self, task: Callable[..., Any], items: Sequence[Any], seeds: Words, combine: Combine | None
     ) -> tuple[list[Any], dict[int, str]]:
-        size = max(1, min(_MAX_CHUNK_ITEMS, math.ceil(len(items) / self._options.count)))
+        chunks = min(self._options.count, len(items) // (self._min_chunk_items if combine else 1))
+        size = max(1, min(_MAX_CHUNK_ITEMS, math.ceil(len(items) / max(1, chunks))))
         run = partial(self._run_chunk, _name(task), combine)
         futures = {
             start: self._threads.submit(run, items[start:stop], seeds[start:stop].tolist())
@@ -159,7 +165,7 @@ class Program:
 
     def is_current(self) -> bool:
         """Whether the modules that the program imported are unchanged on disk."""
-        return all(_modified_at(path) == time for path, time in self._file_times.items())
+        return all(_modified_at(path) == known for path, known in self._file_times.items())
 
     def await_start(self, progress: Callable[[str, int, None], None]) -> None:
         """Load the code. Without reports of progress, a client would blame stalled storage."""
@@ -193,6 +199,7 @@ class Program:
             try:
                 with _core(self._workers.cores) as release_core:
                     chunk = [items[row] for row in rows], [seeds[row] for row in rows]
+                    started_at = time.perf_counter()
                     results, done = worker.run(
                         task, *chunk, self._options.timeout, release_core, combine
                     )
@@ -207,6 +214,7 @@ class Program:
             except BaseException:
                 worker.kill()
                 raise
+        seconds = time.perf_counter() - started_at
         self._workers.cpu_seconds += done.cpu_seconds
         if done.memory_growth > self._options.max_growth or done.has_many_files:
             leak = "too many open files" if done.has_many_files else "more than --code-memory"
@@ -216,6 +224,7 @@ class Program:
             self._idle.append(worker)
         errors.update({rows[index]: reason for index, reason in done.errors.items()})
         if combine:
+            self._min_chunk_items = math.ceil(len(items) * _MIN_CHUNK_SECONDS / seconds)
             return results, errors
         by_row = dict(zip(rows, results, strict=True))
         return [by_row.get(row) for row in range(len(items))], errors

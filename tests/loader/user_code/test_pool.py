@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from feedline import RecipeError
-from feedline_loader.user_code import pool
+from feedline_loader.user_code import datasets, pool
 from feedline_loader.user_code.pool import WorkerOptions, Workers
 from support import user_code
 from support.servers import eventually, is_running
@@ -20,7 +20,11 @@ MODULE = user_code.__name__
 
 
 def workers_with(cores=None, **options):
-    return closing(Workers(WorkerOptions(allowed_modules=[MODULE, "edited"], **options), cores))
+    return closing(
+        Workers(
+            WorkerOptions(allowed_modules=[MODULE, "edited", "support.datasets"], **options), cores
+        )
+    )
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +57,16 @@ def test_a_result_is_not_overwritten_while_it_is_held(workers):
     program = workers.load(f"{MODULE}:echo")
     held = [run(program, [np.full(1000, number)])[0][0] for number in range(6)]
     assert [set(array.tolist()) for array in held] == [{number} for number in range(6)]
+
+
+@pytest.mark.parametrize(("min_seconds", "counts"), [(1e-9, [3, 3]), (1e3, [6])])
+def test_only_slow_samples_are_split_among_workers(workers, monkeypatch, min_seconds, counts):
+    monkeypatch.setattr(pool, "_MIN_CHUNK_SECONDS", min_seconds)
+    program = workers.load("support.datasets:nested", datasets.prepare, True)
+    task = datasets.read_sample, datasets.pack_samples, [("sample", True)]
+    for _ in range(2):
+        chunks, _ = program.map_and_combine(*task, list(range(6)), np.zeros(6, np.uint64))
+    assert [count for *_, count in chunks] == counts
 
 
 def test_every_generator_gets_its_own_stream_for_each_seed(workers):
