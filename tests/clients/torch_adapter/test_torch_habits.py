@@ -1,5 +1,6 @@
 """Habits of PyTorch's users."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -65,6 +66,9 @@ def test_training_on_the_dataset_view_warns_of_repeated_crops(photos, recipe, se
     assert two_passes(presets.imagenet_eval(photos, batch_size=4, size=8, resize=8)) == [3, 3]
     with pytest.raises(FeedlineWarning, match="same crops"):
         two_passes(recipe)
+    # The failed iterator waits 5 s for its worker when it is collected. That must not happen on a
+    # later test's socket thread.
+    gc.collect()
 
 
 @pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
