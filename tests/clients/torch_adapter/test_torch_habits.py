@@ -13,6 +13,16 @@ from support.habits import check_habits
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*worker processes")
 
 
+@pytest.fixture(autouse=True)
+def collect_failed_iterators():
+    """A DataLoader iterator that raised waits 5 s for each worker when it is collected.
+
+    If that happened on a later loader's socket thread, the loader would report a silent server.
+    """
+    yield
+    gc.collect()
+
+
 @pytest.fixture
 def recipe(photos):
     return presets.imagenet_train(photos, batch_size=4, size=16)
@@ -66,9 +76,6 @@ def test_training_on_the_dataset_view_warns_of_repeated_crops(photos, recipe, se
     assert two_passes(presets.imagenet_eval(photos, batch_size=4, size=8, resize=8)) == [3, 3]
     with pytest.raises(FeedlineWarning, match="same crops"):
         two_passes(recipe)
-    # The failed iterator waits 5 s for its worker when it is collected. That must not happen on a
-    # later test's socket thread.
-    gc.collect()
 
 
 @pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
