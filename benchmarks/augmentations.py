@@ -5,17 +5,16 @@ target. Both sides make float32 batches on the same cores, and neither caches de
 """
 
 import argparse
-import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from speed import report
 
-from feedline import FeedlineError, presets
+from feedline import presets
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Setting, summarize
 from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
@@ -97,7 +96,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

@@ -10,7 +10,6 @@ import argparse
 import os
 import random
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -19,14 +18,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from photo_sets import find_jpegs, write_copies
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from feedline import FeedlineError
 from feedline.torch import DataLoader
 
 BATCH_SIZE = 64
@@ -138,7 +136,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

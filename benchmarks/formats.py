@@ -16,11 +16,11 @@ from typing import Any
 
 import datasets
 import webdataset
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from photo_sets import find_jpegs, write_copies
 from torch.utils.data import DataLoader, RandomSampler
 
-from feedline import FeedlineError, Sampling, presets
+from feedline import Sampling, presets
 from feedline_server.cli.bench.baselines import pytorch
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Setting, summarize
@@ -138,7 +138,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

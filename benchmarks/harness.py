@@ -5,14 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from feedline import Batch
+from feedline import Batch, FeedlineError
 
 SERVE = "import runpy; runpy.run_module('feedline_server', run_name='__main__')"
 
@@ -82,3 +82,11 @@ def digests(batch: Batch) -> list[tuple[int, int, str]]:
         (batch.epoch, int(id), hashlib.sha1(image.tobytes() + label.tobytes()).hexdigest()[:16])
         for id, image, label in zip(batch.ids, batch["image"], batch["label"], strict=True)
     ]
+
+
+def exit_with(main: Callable[[], int]) -> None:
+    """Exit with the status that `main` returns, or with the message of a Feedline error."""
+    try:
+        sys.exit(main())
+    except FeedlineError as error:
+        sys.exit(str(error))

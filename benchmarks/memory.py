@@ -7,16 +7,15 @@ orientation: its peak, and what is left two minutes after the client has gone.
 
 import argparse
 import statistics
-import sys
 import time
 from contextlib import closing
 from pathlib import Path
 
 import psutil
-from harness import Server, scratch_folder
+from harness import Server, exit_with, scratch_folder
 from photo_sets import find_jpegs, write_copies, write_mosaics
 
-from feedline import FeedlineError, Loader, presets
+from feedline import Loader, presets
 
 LIMIT_MB = 1000
 GROWTH_ALLOWED = 0.05
@@ -109,7 +108,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

@@ -8,16 +8,15 @@ import argparse
 import importlib.util
 import itertools
 import random
-import sys
 import tarfile
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from photo_sets import find_jpegs, write_copies
 
-from feedline import FeedlineError, presets
+from feedline import presets
 from feedline_loader.cores import available_cores
 from feedline_server.cli.bench.feedline_client import ServerSettings
 from feedline_server.cli.bench.report import print_results
@@ -183,7 +182,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

@@ -7,16 +7,15 @@ erase on the CPU. For uint8 neither does, which is the CPU's share of the work w
 
 import argparse
 import multiprocessing
-import sys
 import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from speed import report
 
-from feedline import FeedlineError, presets
+from feedline import presets
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Setting, summarize
 from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
@@ -102,7 +101,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)

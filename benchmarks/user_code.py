@@ -7,7 +7,6 @@ and once with its own. Both sides make float32 batches on the same cores, and ne
 """
 
 import argparse
-import sys
 import warnings
 from functools import partial
 from typing import Any
@@ -15,11 +14,11 @@ from typing import Any
 import albumentations as A
 import cv2
 from albumentations.pytorch import ToTensorV2
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 from speed import report
 from torch.utils.data import DataLoader
 
-from feedline import FeedlineError, Field, Recipe, ops, presets
+from feedline import Field, Recipe, ops, presets
 from feedline_server.cli.bench.baselines.pytorch import Baseline
 from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.results import Setting, summarize
@@ -99,7 +98,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    exit_with(main)
