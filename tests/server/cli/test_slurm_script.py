@@ -18,9 +18,7 @@ sys.exit(7)
 
 
 def test_a_job_reads_from_its_own_server_and_ends_as_its_trainer_did(photos, tmp_path):
-    (script,) = re.findall(
-        r"```bash\n(.*?)```", (REPOSITORY / "docs/deployment.md").read_text(), re.S
-    )
+    (script,) = re.findall(r"```bash\n(.*?)```", (REPOSITORY / "docs/slurm.md").read_text(), re.S)
     for name, text in {
         "job.sh": script,
         "srun": LAUNCHER.format(""),
