@@ -26,6 +26,7 @@ from feedline._distributed.workers import check_use_in_worker, dataloader_worker
 from feedline._indexing import IndexedReader
 from feedline._iterator import Prefetcher
 from feedline._listing import Listing
+from feedline._old_pickles import is_old_loader, restore_old_loader
 from feedline._preview.legend import Legend
 from feedline._resizing import with_image_size
 from feedline._sampling.aspect_buckets import BucketSchedule
@@ -358,8 +359,11 @@ class Loader:
         return {name: value for name, value in vars(self).items() if name not in _PROCESS_STATE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset_process_state()
+        if is_old_loader(state):
+            restore_old_loader(self, state)
+        else:
+            vars(self).update(state)
+            self._reset_process_state()
 
     def _reset_process_state(self) -> None:
         self._pid = os.getpid()

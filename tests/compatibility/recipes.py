@@ -93,3 +93,15 @@ def first_batch(recipe, server):
         else:
             arrays[name] = np.array(value)
     return arrays
+
+
+def describe_loader(loader):
+    """A loader's position, and the batches of its next two loops."""
+    state = loader.state_dict()
+    position = [loader.epoch, loader.steps, state["epoch"], state["used"]]
+    batches = [*loader, *loader]
+    return {
+        "position": position,
+        "ids": [batch.ids.tolist() for batch in batches],
+        "fields": {name: f"{each.dtype} {tuple(each.shape)}" for name, each in batches[0].items()},
+    }

@@ -13,11 +13,21 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from compatibility import interface
-from compatibility.recipes import CAPTIONS, LIST, MASKS, PHOTOS, RECIPES, RECORDS, first_batch
+from compatibility.recipes import (
+    CAPTIONS,
+    LIST,
+    MASKS,
+    PHOTOS,
+    RECIPES,
+    RECORDS,
+    describe_loader,
+    first_batch,
+)
 from compatibility.reports import describe_reports
 from feedline import Loader
 from feedline_protocol import framing
@@ -218,6 +228,34 @@ def write_pickled_batch(server):
         write("batch.pickle", pickle.dumps(next(iter(loader))))
 
 
+def write_pickled_loaders():
+    """Loaders at several positions, and what each gave once it was unpickled."""
+    import feedline.torch
+
+    def made(name, kind=Loader, **options):
+        # A loader stores its working folder. Keep this machine's path out of the pickle.
+        with mock.patch("os.getcwd", return_value="/proc/self/cwd"):
+            return kind(RECIPES[name], server_options={"device": "cpu"}, **options)
+
+    loaders = {
+        "unused": made("labels", rank=1, world_size=2, repeat=2),
+        "weighted": made("mixed_sources"),
+        "resumed": made("imagenet_train", start_epoch=2),
+        "sampler": made("labels", sampler=[5, 1, 9, 0]),
+        "batch_sampler": made("labels", batch_sampler=[[5, 1, 9], [0]]),
+        "torch": made("imagenet_eval", feedline.torch.Loader, device="cpu"),
+    }
+    loaders["resumed"].set_size(8)
+    for name in ("weighted", "resumed", "sampler", "torch"):
+        next(iter(loaders[name]))
+    loaders["resumed"].load_state_dict(loaders["resumed"].state_dict())
+    for name, loader in loaders.items():
+        write(f"loaders/{name}.pickle", stored := pickle.dumps(loader))
+        with pickle.loads(stored) as copy:
+            write_json(f"loaders/{name}.json", describe_loader(copy))
+        loader.close()
+
+
 def record(folder):
     folder.mkdir()
     os.chdir(folder)
@@ -237,6 +275,7 @@ def record(folder):
     with Server(".") as server:
         write_states(server.address)
         write_pickled_batch(server.address)
+    write_pickled_loaders()
     modules = {name: interface.describe_module(name) for name in interface.public_modules()}
     write_json("modules.json", modules)
     write_json("commands.json", interface.describe_commands())

@@ -1,5 +1,6 @@
 """What users stored with a release opens whole: recipes, states, keys, settings and shards."""
 
+import dataclasses
 import json
 import pickle
 import re
@@ -8,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from compatibility.recipes import PHOTOS, RECIPES
+from compatibility.recipes import PHOTOS, RECIPES, describe_loader
 from compatibility.releases import read_json
 from feedline import AccessError, Field, Loader, Recipe, named_recipe, ops, sources
 from feedline_protocol import framing, messages
@@ -81,6 +82,22 @@ def test_a_pickled_batch_opens(release, address):
     assert (stored.names, stored["label"].tolist()) == (fresh.names, fresh["label"].tolist())
     assert stored["image"].shape == fresh["image"].shape
     assert stored._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("unused", "weighted", "resumed", "sampler", "batch_sampler"),
+        pytest.param("torch", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pickled_loader_goes_on_from_its_position(release, address, name):
+    stored = pickle.loads((release / "loaders" / f"{name}.pickle").read_bytes())
+    assert stored._options.server_options == {"device": "cpu"}
+    # Starting a private server for each loader would take too long.
+    stored._options = dataclasses.replace(stored._options, addresses=(address,))
+    with pickle.loads(pickle.dumps(stored)) as loader:
+        assert describe_loader(loader) == read_json(release / "loaders" / f"{name}.json")
 
 
 def test_keys_make_an_encrypted_connection(release, configured):
