@@ -22,6 +22,12 @@ def torch_ranks() -> Ranks | None:
     return None
 
 
+def jax_ranks() -> Ranks | None:
+    """Call this only if JAX is the trainer's framework, because it starts JAX's back end."""
+    jax = sys.modules["jax"]
+    return Ranks(jax.process_index(), jax.process_count()) if jax.process_count() > 1 else None
+
+
 def find_ranks(rank: int | None, world_size: int | None, framework: Ranks | None) -> Ranks:
     """Fill in a missing `rank` or `world_size` from the framework, or else from the launcher."""
     if rank is None or world_size is None:

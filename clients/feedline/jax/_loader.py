@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import feedline
 from feedline._batch.batch import Batch
 from feedline._batch.collate import Upload
-from feedline._distributed.ranks import Ranks
+from feedline._distributed.ranks import Ranks, jax_ranks
 from feedline._transport.discovery import ServerSpec
 from feedline._transport.shared_memory import MappedSlot
 from feedline_protocol.errors import BatchError, RecipeError
@@ -62,10 +62,8 @@ class Loader(feedline.Loader):
         return isinstance(self.device, NamedSharding) and len(_all_shards(self.device)) > 1
 
     def _framework_ranks(self) -> Ranks | None:
-        if jax.process_count() == 1:
-            return None
         if not isinstance(self.device, NamedSharding) or self.device.is_fully_addressable:
-            return Ranks(jax.process_index(), jax.process_count())
+            return jax_ranks()
         # Processes that hold the same rows, as in model parallelism, must load the same samples.
         shards = _shards_by_process(self.device)
         groups = sorted({tuple(sorted(each)) for each in shards.values()})

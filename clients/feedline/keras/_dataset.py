@@ -11,7 +11,7 @@ import keras
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from feedline._distributed.ranks import Ranks
+from feedline._distributed.ranks import Ranks, jax_ranks
 from feedline._keras.loader import KerasLoader
 from feedline._transport.discovery import ServerSpec
 from feedline_protocol.errors import RecipeError
@@ -23,11 +23,7 @@ class _Loader(KerasLoader):
         # With model parallelism, several processes must load the same samples.
         if (split := keras.distribution.distribution()) and split.num_processes > 1:
             return Ranks(split.data_shard_id, split.num_data_shards)
-        if keras.backend.backend() != "jax":
-            return super()._framework_ranks()
-        import jax
-
-        return Ranks(jax.process_index(), jax.process_count()) if jax.process_count() > 1 else None
+        return jax_ranks() if keras.backend.backend() == "jax" else super()._framework_ranks()
 
 
 class Dataset(GeneratorDataAdapter):  # type: ignore[misc]
