@@ -33,6 +33,12 @@ def load_driver() -> Any:
         raise ServerError("no NVIDIA driver (libcuda.so.1) is installed") from None
 
 
+def parse_gpu(device: str) -> tuple[str, int] | None:
+    """The kind ("auto" or "gpu") and the index of a `--device` that names one GPU."""
+    parsed = re.fullmatch(r"(auto|gpu)(?::(\d+))?", device)
+    return (parsed[1], int(parsed[2] or 0)) if parsed else None
+
+
 def count_gpus() -> int:
     """Return the number of GPUs. If there are none, raise a ServerError that says why."""
     driver, count = load_driver(), c_int()

@@ -3,12 +3,11 @@
 import glob
 import importlib.util
 import os
-import re
 from typing import Literal
 
 from feedline_loader.engines.base import Engine
 from feedline_loader.engines.check.fallbacks import check_config
-from feedline_loader.engines.cuda_driver import count_gpus
+from feedline_loader.engines.cuda_driver import count_gpus, parse_gpu
 from feedline_loader.engines.dali.engine import DaliEngine
 from feedline_loader.engines.dali.pipelines import DeviceConfig
 from feedline_loader.engines.decode_memory import DEFAULT_DECODE_MEMORY
@@ -66,12 +65,11 @@ def _choose_gpu(
 ) -> tuple[DeviceConfig | None, str]:
     """The settings that passed the start-up check, or None for the CPU, and the reason."""
     # A list of GPUs never gets here: the server's supervisor gives each process one of them.
-    parsed = re.fullmatch(r"cpu|(auto|gpu)(?::(\d+))?", device)
-    if parsed is None:
+    kind, index = parse_gpu(device) or (None, 0)
+    if kind is None and device != "cpu":
         raise ServerError(
             f"The device must be auto, cpu, gpu, gpu:N, gpu:N,M or gpu:all, but is {device!r}."
         )
-    kind, index = parsed[1], int(parsed[2] or 0)
     if kind is None or (kind == "auto" and cpu_engine == "tuned"):
         return None, "the CPU was asked for"
     count = 0

@@ -43,11 +43,11 @@ def index_of_gpu(uuid: str | None) -> int | None:
 
 def gpu_of(options: ServerOptions) -> str | None:
     """The UUID of the GPU that the options select. None if they select the CPU or several GPUs."""
-    parsed = re.fullmatch(r"(auto|gpu)(?::(\d+))?", options.device)
-    if not parsed or (parsed[1] == "auto" and options.engine == "tuned"):
+    kind, index = cuda_driver.parse_gpu(options.device) or (None, 0)
+    if kind is None or (kind == "auto" and options.engine == "tuned"):
         return None
     gpus = find_gpus("auto:all")
-    return gpus[int(parsed[2] or 0) % len(gpus)] if gpus else None
+    return gpus[index % len(gpus)] if gpus else None
 
 
 def options_for(options: ServerOptions, gpu: int, processes: int) -> ServerOptions:

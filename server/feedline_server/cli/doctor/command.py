@@ -1,10 +1,10 @@
 """The `feedline doctor` command and its arguments."""
 
-import re
 from typing import Annotated
 
 import typer
 
+from feedline_loader.engines.cuda_driver import parse_gpu
 from feedline_protocol.errors import ServerError
 from feedline_server.cli.common import terminal
 from feedline_server.cli.doctor.finding import Finding, has_problem
@@ -41,9 +41,9 @@ def doctor(
 
 
 def _check_with_gpu(device: str, show_progress: terminal.ShowProgress) -> list[Finding]:
-    if not (parsed := re.fullmatch(r"(?:auto|gpu)(?::(\d+))?", device)):
+    if not (parsed := parse_gpu(device)):
         raise ServerError(f"--gpu tests one GPU, so --device must be gpu or gpu:N, not {device!r}.")
-    index = int(parsed[1] or 0)
+    _, index = parsed
     findings = check_installation(f"gpu:{index}")
     if has_problem(findings):
         return findings
