@@ -7,6 +7,9 @@ from PIL import ExifTags, Image
 
 from feedline_loader.images.pillow import orientation_of
 
+# For each orientation, whether the upright (y, x) axes run opposite to the stored axes.
+FLIPPED_AXES = {2: (0, 1), 3: (1, 1), 4: (1, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
+
 _EXIF = b"Exif\0\0"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _BYTE_ORDERS = {b"MM\0*": ">", b"II*\0": "<"}

@@ -77,8 +77,7 @@ bool load_libjpeg(const char *dependent) {
 
 /* Copies `count` stored rows, the first of which is number `top`, to their upright places. */
 static void turn_rows(const uint8_t *rows, size_t top, size_t count, int orientation, Pixels to) {
-    const bool flips_y = orientation == 3 || orientation == 4 || orientation >= 7;
-    const bool flips_x = orientation % 4 >= 2; /* 2, 3, 6 and 7 */
+    const bool flips_y = FLIPPED_AXES[orientation][0], flips_x = FLIPPED_AXES[orientation][1];
     const ptrdiff_t channels = to.channels, stride = to.width * channels;
     const ptrdiff_t down = flips_y ? -stride : stride, right = flips_x ? -channels : channels;
     const bool is_transposed = orientation >= 5;

@@ -159,12 +159,9 @@ static bool copy_mcus(Splicer *splicer, Span rows, Span columns) {
 /* Finds the MCUs that hold the upright window. Returns false if the window is not in the image. */
 static bool choose_spans(const Jpeg *jpeg, const int64_t window[4], Span spans[2],
                          int64_t kept[4]) {
-    /* For each orientation, whether the upright y and x axes run against the stored ones. */
-    static const bool reversed[9][2] = {[2] = {0, 1}, [3] = {1, 1}, [4] = {1, 0},
-                                        [6] = {0, 1}, [7] = {1, 1}, [8] = {1, 0}};
     for (int upright = 0; upright < 2; upright++) {
         const int axis = upright ^ (jpeg->orientation >= 5);
-        const bool is_reversed = reversed[jpeg->orientation][upright];
+        const bool is_reversed = FLIPPED_AXES[jpeg->orientation][upright];
         const int64_t size = jpeg->size[axis], mcu = jpeg->mcu_size[axis];
         const int64_t low = window[upright], high = window[upright + 2];
         if (low < 0 || low >= high || high > size) return false;

@@ -41,6 +41,10 @@ typedef struct {
     uint32_t mcus_per_entry_point;
 } Jpeg;
 
+/* For each orientation, whether the upright y and x axes run opposite to the stored axes. */
+static const bool FLIPPED_AXES[9][2] = {[2] = {0, 1}, [3] = {1, 1}, [4] = {1, 0},
+                                        [6] = {0, 1}, [7] = {1, 1}, [8] = {1, 0}};
+
 Outcome parse_jpeg(Bytes file, bool exif, Jpeg *jpeg);
 
 typedef struct {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from feedline_loader.images.exif import FLIPPED_AXES
 from feedline_loader.planning.steps import Array, ImageJob, Resample
 from feedline_protocol.ops import Decode
 
@@ -16,8 +17,6 @@ _MIN_REMAINING_SCALE = 1.25
 # A JPEG with more pixels than this is never reduced: DALI decodes it at full size. The limit is a
 # constant, so that results do not depend on --max-pixels.
 _MAX_REDUCED_PIXELS = 178_956_970
-# For each EXIF orientation, whether the upright (y, x) axes run opposite to the stored axes.
-_FLIPPED_AXES = {2: (0, 1), 3: (1, 1), 4: (1, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
 
 
 def reduction_factors(job: ImageJob) -> Array:
@@ -49,7 +48,7 @@ def decode_reduced(file: Any, op: Decode, factor: int) -> tuple[Array, Array] | 
     padding = np.array([-height % factor, -width % factor])
     if orientation in (5, 6, 7, 8):
         padding = padding[::-1]
-    return pixels, -padding * _FLIPPED_AXES.get(orientation, 0)
+    return pixels, -padding * FLIPPED_AXES.get(orientation, 0)
 
 
 def scale_down(step: Resample, factors: Array) -> Resample:

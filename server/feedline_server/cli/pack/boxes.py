@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline_loader.images import pillow
 from feedline_loader.images.boxes import boxes_in_pixels
+from feedline_loader.images.exif import FLIPPED_AXES
 from feedline_loader.limits import DataLimits
 from feedline_loader.sources.tfrecord.example import FeatureValue
 from feedline_protocol.ops import Boxes
@@ -24,13 +25,11 @@ def box_features(values: dict[str, Any], height: int, width: int) -> dict[str, F
         )
     size = (width, height) if orientation > 4 else (height, width)
     pixels = boxes_in_pixels(_STORED, [np.asarray(values["boxes"])], size, values["annotated_size"])
-    xs, ys = pixels[:, ::2] / size[1], pixels[:, 1::2] / size[0]
+    ys, xs = pixels[:, 1::2] / size[0], pixels[:, ::2] / size[1]
+    flips_y, flips_x = FLIPPED_AXES.get(orientation, (0, 0))
+    ys, xs = 1 - ys[:, ::-1] if flips_y else ys, 1 - xs[:, ::-1] if flips_x else xs
     if orientation > 4:
         xs, ys = ys, xs
-    if orientation in (2, 3, 7, 8):
-        xs = 1 - xs[:, ::-1]
-    if orientation in (3, 4, 6, 7):
-        ys = 1 - ys[:, ::-1]
     sides = np.array([xs[:, 0], ys[:, 0], xs[:, 1], ys[:, 1]], np.float32)
     features: dict[str, FeatureValue] = dict(zip(Boxes().columns, sides, strict=True))
     return features | {"image/object/class/label": np.ravel(values["label"])}
