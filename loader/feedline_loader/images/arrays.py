@@ -4,7 +4,6 @@ import io
 from typing import Any
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -62,6 +61,8 @@ def encode_losslessly(image: NDArray[Any]) -> bytes:
     bands = image.shape[2] if image.ndim == 3 else 1
     if image.dtype == np.uint8 and bands in (1, 3):
         return encode_png(image)
+    import tifffile  # Imported here so that a server starts sooner.
+
     tifffile.imwrite(
         file := io.BytesIO(),
         image if bands > 1 else image.reshape(image.shape[:2]),

@@ -17,7 +17,7 @@ from feedline_loader.images.conversion import (
     remove_transparency,
     to_8_bits,
 )
-from feedline_loader.images.deep import read_deep, read_tiff
+from feedline_loader.images.deep import read_deep
 from feedline_loader.images.errors import check_pixel_limit, detect_format, undecodable_error
 from feedline_loader.images.passthrough import PNG_SIGNATURE, strip_png
 from feedline_protocol.errors import SampleError
@@ -86,7 +86,7 @@ def convert_to_pnm(
     """Decode the first frame, and return it as an uncompressed PNM file."""
     try:
         image, loss = _decode(data, channels, exif, max_pixels, conversion)
-    except (SampleError, MemoryError):
+    except (SampleError, MemoryError, ImportError):
         raise
     except UnidentifiedImageError:
         raise undecodable_error(data) from None
@@ -110,6 +110,8 @@ def _decode(
 ) -> tuple[Image.Image, str | None]:
     stored = None
     if detect_format(data) == "TIFF":
+        from feedline_loader.images.tiff import read_tiff  # Most servers never need tifffile.
+
         stored = read_tiff(data, max_pixels, wants_bands=conversion.bands is not None)
     if stored is None:
         image, stored, transpose = _load(data, exif, max_pixels)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 
 from feedline_loader.sources.base import SourceContext
@@ -37,6 +36,8 @@ def looks_like_yolo(path: Path, roots: Roots) -> bool:
 
 
 def open_yolo(spec: YOLO, context: SourceContext) -> DetectionSource:
+    import yaml  # Imported here so that a server starts sooner.
+
     path, roots = context.locate(spec.path), context.roots
     title = f"The YOLO file {str(path)!r}"
     own_version: Versions = {}

@@ -29,7 +29,8 @@ from feedline_server.shared_memory.memfd import probe_memfd
 _LIBRARIES = {
     "numpy": "numpy", "pyzmq": "zmq", "msgspec": "msgspec", "pillow": "PIL", "psutil": "psutil",
     "simplejpeg": "simplejpeg", "crc32c": "crc32c", "platformdirs": "platformdirs",
-    "protobuf": "google.protobuf", "xxhash": "xxhash",
+    "protobuf": "google.protobuf", "xxhash": "xxhash", "pyyaml": "yaml", "tifffile": "tifffile",
+    "imagecodecs": "imagecodecs",
 }  # fmt: skip
 _DALI_WHEELS = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
 _DECODER_WHEELS = (
