@@ -36,7 +36,7 @@ spec:
           effect: NoSchedule
       containers:
         - name: server
-          image: feedline:0.1.0
+          image: feedline:local
           args: [serve]
           env:
             - {name: FEEDLINE_ROOT, value: /data}

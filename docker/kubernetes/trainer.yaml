@@ -19,7 +19,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: trainer
-          image: feedline-trainer:0.1.0
+          image: feedline-trainer:local
           # The path of the class folders, relative to the servers' root.
           args: ["."]
           env:
