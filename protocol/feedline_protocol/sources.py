@@ -426,6 +426,17 @@ class BoxTable(BoxSource, frozen=True, tag="box_table"):
             self.refuse("box_columns", "must name one column or four")
 
 
+# How a bare path is recognized. `presets.detection` must choose its fields before any server has
+# seen the path, so the client and the server both use these.
+VOC_FOLDERS = ("Annotations", "JPEGImages")
+BOX_SOURCE_BY_SUFFIX: dict[str, Any] = {
+    ".json": COCO,
+    ".yaml": YOLO,
+    ".yml": YOLO,
+    ".csv": BoxTable,
+    ".tsv": BoxTable,
+}
+
 _Files = Auto | Folder | ListFile | Items | COCO | VOC | YOLO | BoxTable
 _Unmixed = _Files | TFRecord | WebDataset | Parquet | Arrays | Dataset
 

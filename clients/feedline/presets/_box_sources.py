@@ -7,9 +7,9 @@ import msgspec
 
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.sources import (
-    COCO,
+    BOX_SOURCE_BY_SUFFIX,
     VOC,
-    YOLO,
+    VOC_FOLDERS,
     Auto,
     BoxSource,
     BoxTable,
@@ -17,14 +17,6 @@ from feedline_protocol.sources import (
     Mix,
     Source,
 )
-
-_BY_SUFFIX: dict[str, Any] = {
-    ".json": COCO,
-    ".yaml": YOLO,
-    ".yml": YOLO,
-    ".csv": BoxTable,
-    ".tsv": BoxTable,
-}
 
 
 def as_box_source(source: Source, table_options: dict[str, Any]) -> Source | None:
@@ -38,7 +30,8 @@ def as_box_source(source: Source, table_options: dict[str, Any]) -> Source | Non
         return msgspec.structs.replace(source, sources=tuple(parts)) if all(parts) else None
     if isinstance(source, Auto | ListFile):
         path = Path(source.path)
-        kind = VOC if (path / "JPEGImages").is_dir() else _BY_SUFFIX.get(path.suffix.lower())
+        is_voc = all((path / name).is_dir() for name in VOC_FOLDERS)
+        kind = VOC if is_voc else BOX_SOURCE_BY_SUFFIX.get(path.suffix.lower())
         if kind is None or (isinstance(source, ListFile) and kind is not BoxTable):
             return None
         options = msgspec.structs.asdict(source)

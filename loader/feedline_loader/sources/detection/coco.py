@@ -19,7 +19,7 @@ from feedline_loader.sources.detection.source import DetectionSource
 from feedline_loader.sources.file_kinds import COCO_START
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import COCO
+from feedline_protocol.sources import BOX_SOURCE_BY_SUFFIX, COCO
 
 _HEAD_BYTES = 1 << 16
 
@@ -56,7 +56,7 @@ class _File(msgspec.Struct):
 
 
 def looks_like_coco(path: Path, roots: Roots) -> bool:
-    if path.suffix.lower() != ".json":
+    if BOX_SOURCE_BY_SUFFIX.get(path.suffix.lower()) is not COCO:
         return False
     head = roots.read_head(path, _HEAD_BYTES).removeprefix(b"\xef\xbb\xbf")
     return bool(re.match(COCO_START, head, re.DOTALL))

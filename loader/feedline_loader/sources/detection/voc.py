@@ -21,7 +21,7 @@ from feedline_loader.sources.files.labels import class_name_warnings
 from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import VOC
+from feedline_protocol.sources import VOC, VOC_FOLDERS
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -39,7 +39,7 @@ class _File(NamedTuple):
 
 
 def looks_like_voc(folder: Path, roots: Roots) -> bool:
-    return all(roots.is_folder(folder / name) for name in ("Annotations", "JPEGImages"))
+    return all(roots.is_folder(folder / name) for name in VOC_FOLDERS)
 
 
 def open_voc(spec: VOC, context: SourceContext) -> DetectionSource:

@@ -25,14 +25,14 @@ from feedline_loader.sources.files.names import is_image_name, is_junk
 from feedline_loader.storage.object_store.urls import BucketPath, as_path, is_url
 from feedline_loader.storage.roots import Roots
 from feedline_protocol.errors import SourceError
-from feedline_protocol.sources import YOLO
+from feedline_protocol.sources import BOX_SOURCE_BY_SUFFIX, YOLO
 
 _SETTINGS = ("path", "names", "nc", "download", "kpt_shape", "flip_idx", "roboflow", "channels")
 _MAX_FRACTION = 2
 
 
 def looks_like_yolo(path: Path, roots: Roots) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml")
+    return BOX_SOURCE_BY_SUFFIX.get(path.suffix.lower()) is YOLO
 
 
 def open_yolo(spec: YOLO, context: SourceContext) -> DetectionSource:
