@@ -5,7 +5,8 @@ with one line in `_OPENERS`, under its spec class from `feedline_protocol.source
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -35,9 +36,10 @@ from feedline_protocol.errors import SourceError
 
 __all__ = ["Source", "SourceContext", "open_source"]
 
-_OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] = {
+_Opener = Callable[[Any, SourceContext], Source]
+
+_OPENERS: dict[type[specs.BaseSource], _Opener] = {
     specs.Arrays: ArraySource,
-    specs.Auto: lambda spec, context: _open_auto(spec, context),
     specs.BoxTable: open_box_table,
     specs.COCO: open_coco,
     specs.Dataset: DatasetSource,
@@ -56,10 +58,16 @@ _OPENERS: dict[type[specs.BaseSource], Callable[[Any, SourceContext], Source]] =
 def open_source(spec: specs.Source, context: SourceContext) -> Source:
     """Open the whole data set. The caller applies `spec.split`."""
     try:
+        spec, opener = _find_opener(spec, context)
         # A source of boxes chooses among each image's boxes, so it applies `keep_classes` itself.
-        if spec.keep_classes and not isinstance(spec, specs.Auto | specs.BoxSource):
-            return _open_classes(spec, spec.keep_classes, context)
-        return _OPENERS[type(spec)](spec, context)
+        if not spec.keep_classes or isinstance(spec, specs.BoxSource):
+            return opener(spec, context)
+        whole = opener(msgspec.structs.replace(spec, keep_classes=None), context)
+        try:
+            return keep_classes(ValueReader(whole, spec, context), spec.keep_classes)
+        except BaseException:
+            whole.close()
+            raise
     except SourceError:
         _raise_if_in_archive(spec, context)
         if isinstance(spec, specs.ListFile):
@@ -95,21 +103,11 @@ def _raise_if_in_archive(spec: specs.Source, context: SourceContext) -> None:
                 ) from None
 
 
-def _open_auto(spec: specs.Auto, context: SourceContext) -> Source:
-    found = detect_source(spec, context)
-    if isinstance(found, specs.ListFile) and found.path != spec.path:
-        if spec.keep_classes:
-            return _open_classes(spec, spec.keep_classes, context)
-        return open_with_metadata(spec, found, context)
-    return open_source(msgspec.structs.replace(found, keep_classes=spec.keep_classes), context)
-
-
-def _open_classes(
-    spec: specs.Source, classes: Sequence[int | str], context: SourceContext
-) -> Source:
-    whole = open_source(msgspec.structs.replace(spec, keep_classes=None), context)
-    try:
-        return keep_classes(ValueReader(whole, spec, context), classes)
-    except BaseException:
-        whole.close()
-        raise
+def _find_opener(spec: specs.Source, context: SourceContext) -> tuple[specs.Source, _Opener]:
+    """The spec, with `Auto` replaced by the detected source, and the function that opens it."""
+    if isinstance(spec, specs.Auto):
+        found = detect_source(spec, context)
+        if isinstance(found, specs.ListFile) and found.path != spec.path:
+            return spec, partial(open_with_metadata, found)
+        spec = msgspec.structs.replace(found, keep_classes=spec.keep_classes)
+    return spec, _OPENERS[type(spec)]

@@ -278,6 +278,18 @@ def test_class_folders_keep_their_digests_unless_metadata_relabels(data, text, a
     assert (digests[0] == digests[1]) == is_as_folder
 
 
+def test_the_join_with_metadata_is_cached_until_either_side_changes(data, monkeypatch):
+    touch(data, "cat/a.jpg", "dog/b.jpg")
+    table = data / "metadata.csv"
+    for text in ("old", "new"):
+        table.write_text(f"file_name,text\ndog/b.jpg,{text}")
+        assert column(open_local(Auto("."), data), "text") == [None, text]
+    touch(data, "dog/c.jpg")
+    assert column(open_local(Auto("."), data), "text") == [None, "new", None]
+    monkeypatch.delattr("feedline_loader.sources.listfile.metadata._join")
+    assert column(open_local(Auto("."), data), "text") == [None, "new", None]
+
+
 def test_a_folder_is_read_through_its_metadata_only_if_that_has_file_name(data):
     touch(data, "cat/a.jpg", "dog/b.jpg")
     (data / "metadata.csv").write_text("file_name,text,age\ndog/b.jpg,A dog,3\ncat/a.jpg,A cat,4")
