@@ -106,7 +106,7 @@ def select_split(
     ids = [
         start + select_part(part.split, start, count).all_ids()
         for part, count, start, share in parts
-        if share
+        if share and count  # `keep_classes` may leave a source empty.
     ]
     return _IdSelection(np.concatenate(ids))
 

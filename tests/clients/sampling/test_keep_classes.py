@@ -76,6 +76,20 @@ def test_a_mix_or_one_of_its_sources_keeps_classes(photos, tmp_path, server):
     assert drawn == {0: 4, 1: 4, 2: 4}
 
 
+@pytest.mark.parametrize(
+    "sampling", [None, Sampling(shuffle_window=4), Sampling("balanced", shuffle_window=4)]
+)
+def test_a_mix_may_keep_nothing_of_a_source(photos, tmp_path, server, sampling):
+    path = write_shard(tmp_path / "a.tfrecord", [{"label": [0]}] * 4)
+    splits = None, sources.Split("train", 0.5), sources.Split("train", 0.5, stratify=True)
+    first, *others = (sources.TFRecord(path, classes=["other"], split=split) for split in splits)
+    mix = sources.Mix([first, photos, *others], keep_classes=["class2"])
+    recipe = Recipe(mix, [Field("label"), Field("source")], 100, shuffle=True, sampling=sampling)
+    (batch,) = Loader(recipe, server)
+    assert sorted(batch.ids) == list(range(8))
+    assert (batch["label"].tolist(), batch["source"].tolist()) == ([0] * 8, [1] * 8)
+
+
 def test_a_detected_source_of_boxes_keeps_the_boxes_of_a_class(tmp_path, server):
     path, fields = write_coco(tmp_path, coco_content()), [Field("label", [ops.Ragged()])]
     detected, named = (
@@ -115,11 +129,11 @@ def test_classes_that_cannot_be_kept_are_refused(photos, tmp_path, server):
         (sources.TFRecord(path, keep_classes=["cat"]), "have no names"),
         (sources.TFRecord(path, keep_classes=[0, 5]), "no sample has that label"),
         (sources.TFRecord(path, classes=["1", "2"], keep_classes=[1]), "as strings"),
-        (sources.Mix([photos, path], keep_classes=["class2"]), "no sample of source 1"),
+        (sources.Mix([photos, path], [1, 1], keep_classes=["class2"]), "no sample of source 1"),
         (sources.Items([image], [[0, 1, 1]], keep_classes=[1]), "one whole number"),
     ]:
         with pytest.raises((SourceError, RecipeError), match=message):
-            len(Loader(recipe_of(source), server))
+            len(Loader(recipe_of(source, shuffle=True), server))
     with pytest.raises(RecipeError, match="at least one class"):
         sources.Folder(photos, keep_classes=[])
     with pytest.raises(SourceError, match="'class2' is not in classes="):

@@ -12,6 +12,7 @@ from feedline_loader.sources.mix import MixedSource
 from feedline_loader.sources.sampling.subset import Subset
 from feedline_loader.sources.sampling.values import LABEL, ValueReader
 from feedline_protocol.errors import SourceError
+from feedline_protocol.sources import Mix
 
 
 def keep_classes(reader: ValueReader, wanted: Sequence[int | str]) -> Source:
@@ -24,15 +25,19 @@ def keep_classes(reader: ValueReader, wanted: Sequence[int | str]) -> Source:
     classes = source.classes and tuple(source.classes[label] for label in kept)
     if not classes and (absent := np.setdiff1d(kept, labels)).size:
         raise SourceError(f"keep_classes has the label {absent[0]}, but no sample has that label")
+    leaves_none = f"keep_classes={reprlib.repr(wanted)} leaves no sample of"
+    is_kept = np.isin(labels, kept)
+    if not is_kept.any():
+        raise SourceError(f"{leaves_none} the data")
+    weights = reader.spec.weights if isinstance(reader.spec, Mix) else None
     by_label = np.argsort(kept)
     subsets, first = [], 0
     for number, part in enumerate(reader.parts()):
-        old = labels[first : first + part.source.count]
-        first += len(old)
-        if not (ids := np.flatnonzero(np.isin(old, kept))).size:
-            where = "the data" if part is reader else f"source {number} of the Mix"
-            raise SourceError(f"keep_classes={reprlib.repr(wanted)} leaves no sample of {where}")
-        new = by_label[np.searchsorted(kept[by_label], old[ids])]
+        ids = np.flatnonzero(is_kept[first : first + part.source.count])
+        if weights and weights[number] and not ids.size:
+            raise SourceError(f"{leaves_none} source {number} of the Mix. Give it the weight 0")
+        new = by_label[np.searchsorted(kept[by_label], labels[first + ids])]
+        first += part.source.count
         subsets.append(Subset(part.source, ids, new, classes, len(kept)))
     result = MixedSource(subsets, classes) if isinstance(source, MixedSource) else subsets[0]
     warnings = reader.left_out_warnings(labels, "label", "keep_classes")

@@ -68,7 +68,7 @@ def _read_members(reader: ValueReader) -> tuple[bytes, list[str]]:
     masks, all_warnings = [], []
     for part in parts:
         mask = np.ones(part.source.count, bool)
-        if (split := part.spec.split) and split.reads_data:
+        if mask.size and (split := part.spec.split) and split.reads_data:
             mask, warnings = find_members(part, split)
             all_warnings += warnings
         masks.append(mask)
@@ -95,7 +95,8 @@ def _describe_runs(source: Source, sampling: Sampling | None) -> tuple[Runs, ...
 
 def _sorted_labels_warning(source: Source, window: int | None) -> str:
     """Checked only where the window is the default order, which the user may not know of."""
-    if not source.prefers_window or not source.num_classes or "label" not in source.columns():
+    has_labels = source.count and source.num_classes and "label" in source.columns()
+    if not source.prefers_window or not has_labels:
         return ""
     assert source.run_starts is not None
     # Random places, because evenly spaced ones could be in step with the classes.
