@@ -1,6 +1,10 @@
 # From the repository's root: docker build --file docker/Dockerfile --tag feedline .
 
-FROM python:3.12-bookworm AS build
+# Both images need the same version of Python, with venv. BUILD_IMAGE also needs a C compiler.
+ARG BUILD_IMAGE=python:3.12-bookworm
+ARG BASE_IMAGE=python:3.12-slim-bookworm
+
+FROM $BUILD_IMAGE AS build
 WORKDIR /src
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE ./
 COPY protocol protocol
@@ -13,7 +17,7 @@ COPY constraints.txt /wheels/
 
 
 # The client alone, which is all that a trainer's image needs.
-FROM python:3.12-slim-bookworm AS client
+FROM $BASE_IMAGE AS client
 COPY --from=build /wheels /wheels
 ENV PATH=/opt/feedline/bin:$PATH
 RUN python3 -m venv /opt/feedline \
@@ -22,15 +26,6 @@ RUN python3 -m venv /opt/feedline \
 ENV HOME=/tmp USER=feedline
 # GKE mounts NVIDIA's driver here, and does not tell the dynamic linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
-
-
-FROM client AS trainer
-# The version is in constraints.txt.
-# hadolint ignore=DL3013
-RUN pip install --no-cache-dir --constraint /wheels/constraints.txt torch
-COPY examples/train_pytorch.py /opt/feedline/
-USER 10002:10002
-ENTRYPOINT ["python3", "/opt/feedline/train_pytorch.py"]
 
 
 FROM client AS server
@@ -49,3 +44,19 @@ USER 10001:10001
 HEALTHCHECK --interval=10s --timeout=20s --start-period=300s CMD ["feedline", "status"]
 ENTRYPOINT ["feedline"]
 CMD ["serve"]
+
+
+# After the server, because without BuildKit every stage before the target is built too.
+FROM client AS trainer
+# The version is in constraints.txt.
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir --constraint /wheels/constraints.txt torch
+COPY examples/train_pytorch.py /opt/feedline/
+# COPY keeps the checkout's permissions, which may shut out other users.
+RUN chmod 644 /opt/feedline/train_pytorch.py
+USER 10002:10002
+ENTRYPOINT ["python3", "/opt/feedline/train_pytorch.py"]
+
+
+# The default target.
+FROM server

@@ -1,4 +1,5 @@
-# DATA=/my/photos docker compose -f compose.yaml -f compose.gpu.yaml up
+# export DATA=/my/photos COMPOSE_FILE=compose.yaml:compose.gpu.yaml
+# If you have a compose.override.yaml, add it to the end of COMPOSE_FILE.
 x-one-gpu: &one-gpu
   resources:
     reservations:

@@ -1,6 +1,7 @@
 # Serves other machines, and only those with a key:
-# DATA=/my/photos KEYS=/my/keys RUN_AS=$(id -u):$(id -g) \
-#     docker compose -f compose.yaml -f compose.keys.yaml up
+# export DATA=/my/photos KEYS=/my/keys RUN_AS=$(id -u):$(id -g)
+# export COMPOSE_FILE=compose.yaml:compose.keys.yaml
+# If you have a compose.override.yaml, add it to the end of COMPOSE_FILE.
 x-keyed-client: &keyed-client
   user: ${RUN_AS}
   environment:

@@ -20,17 +20,19 @@ x-client: &client
     server:
       condition: service_healthy
 
-x-server-build: &server-build
+x-build: &build
   context: ..
   dockerfile: docker/Dockerfile
   target: server
   args:
+    BUILD_IMAGE:
+    BASE_IMAGE:
     EXTRAS: ${EXTRAS:-server}
 
 services:
   server:
     <<: *confined
-    build: *server-build
+    build: *build
     user: ${RUN_AS:-10001:10001}
     # Listen on the host's loopback. A published port would need the server to listen on the bridge.
     network_mode: host
@@ -60,7 +62,7 @@ services:
   bench:
     <<: *client
     profiles: [bench]
-    build: *server-build
+    build: *build
     command: [bench, "${SOURCE:-.}"]
     healthcheck:
       disable: true
@@ -69,8 +71,7 @@ services:
     <<: *client
     profiles: [train]
     build:
-      context: ..
-      dockerfile: docker/Dockerfile
+      <<: *build
       target: trainer
     command: ["${SOURCE:-.}"]
 
