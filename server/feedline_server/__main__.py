@@ -5,8 +5,8 @@ import sys
 from feedline_protocol.errors import FeedlineError, MissingExtraError
 
 _SERVER_PACKAGES = {
-    "PIL", "crc32c", "google", "nvidia", "platformdirs", "prometheus_client", "psutil", "rich",
-    "simplejpeg", "typer", "xxhash",
+    "PIL", "crc32c", "deflate", "google", "imagecodecs", "nvidia", "platformdirs",
+    "prometheus_client", "psutil", "rich", "simplejpeg", "tifffile", "typer", "xxhash", "yaml",
 }  # fmt: skip
 
 

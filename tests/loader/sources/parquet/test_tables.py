@@ -123,8 +123,9 @@ def test_every_type_reads_as_pyarrow_reads_it(data, options):
 
 def test_structs_maps_tensors_dates_and_decimals(data):
     tensors = np.arange(12, dtype=np.int32).reshape(2, 2, 3)
+    meta = pa.struct({"size": pa.struct({"width": pa.int64()}), "by": pa.string()})
     columns = {
-        "meta": [{"size": {"width": 3}, "by": "me"}, None],
+        "meta": pa.array([{"size": {"width": 3}, "by": "me"}, None], meta),
         "tags": pa.array([[("a", 1), ("b", 2)], []], pa.map_(pa.string(), pa.int8())),
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
         "day": [datetime.date(2020, 1, 2), None],
