@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from feedline_loader.cores import available_cores
+from feedline_loader.cores import available_cores, cgroup_folders
 from feedline_loader.engines.base import Engine
 from feedline_loader.engines.select import choose_engine
 from feedline_loader.images.pillow import configure_pillow
@@ -25,7 +25,7 @@ from feedline_protocol.errors import ServerError
 from feedline_protocol.keyed import key_of
 from feedline_protocol.recipe import Recipe
 from feedline_server.lifecycle import catch_stop_signals, raise_open_file_limit
-from feedline_server.monitoring.memory import limit_malloc_arenas
+from feedline_server.monitoring.memory import limit_malloc_arenas, spare_bytes
 from feedline_server.monitoring.metrics import MetricsServer
 from feedline_server.monitoring.status import GPU_LOST_EXIT_STATUS
 from feedline_server.net.endpoint import Endpoint
@@ -91,6 +91,13 @@ def serve(
             closing(Endpoint(options, loop, link.assignment if link else None))
         )
         listener, warnings = None, tuple[str, ...]()
+        if options.cache > (spare := max(0, spare_bytes(cgroup_folders("memory")))):
+            warnings += (
+                f"--cache is {options.cache:,} bytes, but this machine or container has only "
+                f"{spare:,} to spare, so the server may be killed as the cache fills. "
+                "Lower --cache, or give the server more memory",
+            )
+            log.warning(warnings[-1])
         if options.shared_memory and (error := probe_memfd()):
             warnings += (f"No shared memory ({error}), so batches take the slower socket",)
             log.warning(warnings[-1])

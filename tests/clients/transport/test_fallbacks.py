@@ -106,6 +106,13 @@ def test_warnings_that_come_later_arrive_once_too(recipe, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_cache_that_is_larger_than_the_memory(recipe):
+    options = {"cache": psutil.virtual_memory().total, "device": "cpu"}
+    with Loader(recipe, server_options=options) as loader:
+        assert_one_each(warnings_of(lambda: list(loader)), "may be killed as the cache fills")
+
+
+@pytest.mark.slow
 def test_a_gpus_fallback_after_the_start_reaches_each_trainer_once(recipe, photos, change_server):
     change_server(FAKE_GPU_THAT_CANNOT_REGISTER)
     with (
