@@ -118,10 +118,10 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
         data = frame_record(mutate(encode_example({"image": data, "a": random_value(rng)}), rng))
     path.write_bytes(data)
     odd = (-(2**63), -1, 0, 1, 15, rng.randrange(len(data) + 2), 2**63 - 1)
-    extents = [(0, len(data)), (rng.choice(odd), rng.choice(odd))]
+    extents = [(0, len(data)), rng.choice(((0, len(data)), (rng.choice(odd), rng.choice(odd))))]
     rng.shuffle(extents)
     checksum = int.from_bytes(data[-4:], "little")
-    _, unread, _ = result = native.read_into(
+    columns, unread, _ = native.read_into(
         np.empty(rng.choice((0, len(data) + rng.randrange(64), 3 * len(data))), np.uint8).data,
         np.zeros((len(keys or [None]), 2, 2), np.int64),
         (bytes(path), rng.choice((bytes(path), bytes(path) + b"\0", b"", bytes(path.parent)))),
@@ -130,8 +130,9 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
         (bytes(path.parent) + b"/",),
         *(sys.maxsize, sys.maxsize),
     )
+    columns = [each if isinstance(each, list) else each.reshape(2, -1) for each in columns]
     for row in {0, 1} - set(unread):
-        values, (offset, length) = [column[row] for column in result[0]], extents[row]
+        values, (offset, length) = [column[row] for column in columns], extents[row]
         if keys:
             expected = protobuf_values(memoryview(data)[12:-4], keys)
         else:

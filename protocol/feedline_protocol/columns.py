@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,15 @@ ALIGNMENT = 64
 
 Column = NDArray[Any] | list[Any]
 """The values of one field in a batch: a stacked array, or a list with one value per row."""
+
+
+class StackedRows(list[NDArray[Any]]):
+    """A list of the rows of `array`, which need not be stacked again. It must not be changed."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        # Iterating over an array ends in an IndexError, which costs more than a batch's rows.
+        super().__init__(islice(array, len(array)))
+        self.array = array
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:

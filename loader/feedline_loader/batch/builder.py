@@ -28,7 +28,7 @@ from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Rows, Source, short_digest
 from feedline_loader.sources.mix import parts_of
 from feedline_loader.user_code.pool import Program
-from feedline_protocol.columns import Column
+from feedline_protocol.columns import Column, StackedRows
 from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import ProtocolError
 from feedline_protocol.finishing import Finishing
@@ -72,6 +72,8 @@ class PendingBatch:
 
 
 def _nbytes(value: object) -> int:
+    if isinstance(value, StackedRows):
+        return value.array.nbytes
     if isinstance(value, list):
         kinds = set(map(type, value))
         if kinds <= {bytes, memoryview}:

@@ -15,7 +15,7 @@ from feedline_loader.planning.field import BatchContext, FieldPlan
 from feedline_loader.planning.steps import Allocate, Array
 from feedline_loader.row_errors import BadRows
 from feedline_loader.sources.base import Source
-from feedline_protocol.columns import Column, is_empty, is_numeric, stack_rows
+from feedline_protocol.columns import Column, StackedRows, is_empty, is_numeric, stack_rows
 from feedline_protocol.errors import LimitError, SourceError
 from feedline_protocol.framing import sendable, text_of
 from feedline_protocol.keyed import Ids
@@ -149,6 +149,9 @@ def _stack_column(column: Column, *, scalar: bool, ragged: bool) -> Column:
     """Stack rows of equal shape and type into one array. Otherwise the client gets a list."""
     if isinstance(column, np.ndarray):
         return list(column) if ragged else column
+    if isinstance(column, StackedRows) and not ragged:
+        is_scalar = scalar and column.array.size == len(column)
+        return column.array.reshape(-1) if is_scalar else column.array
     if is_nested(column):
         return column
     rows = column

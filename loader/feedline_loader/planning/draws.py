@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,7 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from feedline_protocol.keyed import Ids, Words, key_of, mix, unit_floats
 from feedline_protocol.ops.base import BaseOp
 
+try:
+    from feedline_loader.planning._draws import fill
+except ImportError:
+    HAS_EXTENSION = False
+else:
+    HAS_EXTENSION = True
+
 Floats = NDArray[np.float64]
+
+_key_of = lru_cache(maxsize=1024)(key_of)
 
 
 class Draws:
@@ -21,8 +32,8 @@ class Draws:
 
     def __init__(self, seed: int, epochs: Ids, positions: Ids, *scope: int | str) -> None:
         self.rows = len(positions)
-        self._origin = (seed, epochs, positions, scope)
-        self._keys: NDArray[np.uint64] | None = None
+        epochs = np.ascontiguousarray(epochs, np.int64)
+        self._origin = (seed, epochs, np.ascontiguousarray(positions, np.int64), scope)
         self._drawn = 0
 
     @property
@@ -41,26 +52,29 @@ class Draws:
 
     def uniforms(self, count: int) -> Floats:
         """`count` values per row, uniform in [0, 1)."""
-        return unit_floats(self._words(count))
+        return self._draw(count, as_floats=True)
 
     def seeds(self) -> Words:
         """One 64-bit seed per row, for the generators that a user's code draws from."""
-        return self._words(1)[:, 0]
+        return self._draw(1, as_floats=False)[:, 0]
 
-    def _words(self, count: int) -> Words:
-        if self._keys is None:
-            seed, epochs, positions, scope = self._origin
-            key = np.array([key_of("draws", seed, *scope)], np.uint64)
-            self._keys = mix(mix(key, epochs), positions)[:, None]
-        counters = np.arange(self._drawn, self._drawn + count)
+    def _draw(self, count: int, *, as_floats: bool) -> NDArray[Any]:
+        seed, epochs, positions, scope = self._origin
+        key, first = _key_of("draws", seed, *scope), self._drawn
         self._drawn += count
-        return mix(self._keys, counters)
+        if HAS_EXTENSION:
+            values = np.empty((self.rows, count), np.float64 if as_floats else np.uint64)
+            fill(values, key, epochs, positions, first, as_floats)
+            return values
+        streams = mix(mix(np.array([key], np.uint64), epochs), positions)
+        words = mix(streams[:, None], np.arange(first, first + count))
+        return unit_floats(words) if as_floats else words
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Floats:
         return low + (high - low) * self.uniforms(1)[:, 0]
 
     def chance(self, probability: float) -> NDArray[np.bool_]:
-        return self.uniform() < probability
+        return self.uniforms(1)[:, 0] < probability
 
     def integers(self, limits: ArrayLike) -> NDArray[np.int64]:
         """One integer per row, from 0 up to but not including its limit."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, TypeVar
 
 import msgspec
@@ -197,7 +198,7 @@ class FieldPlan:
         column = batch.columns.get(self.column, [None] * rows)
         if isinstance(column, np.ndarray):
             return column
-        if any(value is None for value in column):
+        if NoneType in map(type, column):
             column = map_rows(lambda value: self._default() if value is None else value, column)
         if self.stored_dtype in (None, "str", "object") or isinstance(
             self.spec.default, str | None

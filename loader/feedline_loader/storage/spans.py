@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.buffers import borrow_buffer
 from feedline_loader.storage.roots import Roots
+from feedline_protocol.columns import StackedRows
 
 try:
     from feedline_loader.storage._read import read_into
@@ -68,4 +69,5 @@ def read_spans(
     columns, unread, bytes_left = read_into(
         buffer, sizes, tuple(files), spans, keys, roots.local_prefixes, max_span_bytes, max_bytes
     )
-    return SpanRows(columns, sizes, unread, bytes_left)
+    lists = [c if isinstance(c, list) else StackedRows(c.reshape(count, -1)) for c in columns]
+    return SpanRows(lists, sizes, unread, bytes_left)

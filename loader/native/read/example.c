@@ -114,17 +114,25 @@ static PyObject *bytes_value(Feature feature, PyObject *memory) {
     return list;
 }
 
-static PyObject *array_value(Feature feature) {
-    bool floats = feature.kind == FLOAT_LIST;
-    Py_ssize_t size = floats ? size_of(feature.values) : feature.count * INT64_BYTES;
-    PyObject *memory = PyByteArray_FromStringAndSize(NULL, size);
+static Py_ssize_t numbers_in(Feature feature) {
+    if (feature.kind == FLOAT_LIST) return size_of(feature.values) / sizeof(float);
+    return feature.kind == INT64_LIST ? feature.count : 0;
+}
+
+PyObject *joined_numbers(const Feature *features, Py_ssize_t rows, Py_ssize_t stride) {
+    const bool floats = features->kind == FLOAT_LIST;
+    const Py_ssize_t size = numbers_in(*features) * (floats ? sizeof(float) : INT64_BYTES);
+    PyObject *memory = PyByteArray_FromStringAndSize(NULL, rows * size);
     if (!memory) return NULL;
-    char *out = PyByteArray_AS_STRING(memory);
-    if (floats) memcpy(out, feature.values.at, size);
-    for (Py_ssize_t index = 0; index < feature.count; index++) {
-        uint64_t number;
-        take_varint(&feature.values, MAX_VARINT_BYTES, &number);
-        memcpy(out + index * sizeof number, &number, sizeof number);
+    for (Py_ssize_t row = 0; row < rows; row++) {
+        Feature feature = features[row * stride];
+        char *out = PyByteArray_AS_STRING(memory) + row * size;
+        if (floats) memcpy(out, feature.values.at, size);
+        for (Py_ssize_t index = 0; index < feature.count; index++) {
+            uint64_t number;
+            take_varint(&feature.values, MAX_VARINT_BYTES, &number);
+            memcpy(out + index * sizeof number, &number, sizeof number);
+        }
     }
     PyObject *dtype = floats ? float32 : int64;
     PyObject *array = PyObject_CallFunctionObjArgs(from_buffer, memory, dtype, NULL);
@@ -132,9 +140,19 @@ static PyObject *array_value(Feature feature) {
     return array;
 }
 
+bool have_one_shape(const Feature *features, Py_ssize_t rows, Py_ssize_t stride) {
+    for (Py_ssize_t row = 0; row < rows; row++) {
+        const Feature feature = features[row * stride];
+        if (feature.kind != features->kind || numbers_in(feature) != numbers_in(*features))
+            return false;
+    }
+    return rows && numbers_in(*features);
+}
+
 PyObject *feature_value(Feature feature, PyObject *memory) {
     if (feature.kind == ABSENT) return Py_NewRef(Py_None);
-    return feature.kind == BYTES_LIST ? bytes_value(feature, memory) : array_value(feature);
+    if (feature.kind == BYTES_LIST) return bytes_value(feature, memory);
+    return joined_numbers(&feature, 1, 1);
 }
 
 bool import_numpy(void) {

@@ -183,8 +183,13 @@ static PyObject *read_batch(Batch *batch, PyObject *memory) {
     }
     if (!unread) return NULL;
     PyObject *columns = PyList_New(batch->column_count);
+    const Py_ssize_t rows = batch->row_count, stride = batch->column_count;
+    const bool has_all_records = batch->keys && !PyList_GET_SIZE(unread);
     for (Py_ssize_t column = 0; columns && column < batch->column_count; column++)
-        set_item(&columns, column, column_of(batch, column, memory));
+        set_item(&columns, column,
+                 has_all_records && have_one_shape(batch->features + column, rows, stride)
+                     ? joined_numbers(batch->features + column, rows, stride)
+                     : column_of(batch, column, memory));
     return Py_BuildValue("NNL", columns, unread, (long long)batch->bytes_left);
 }
 

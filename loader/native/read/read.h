@@ -48,7 +48,11 @@ bool import_numpy(void);
 bool find_features(Bytes payload, const Bytes *keys, Feature *features, Py_ssize_t count);
 /* The feature's value if that is exactly one byte string, and otherwise no bytes. */
 Bytes sole_bytes(Feature feature);
-/* The only function here that needs the GIL. The feature must lie inside `memory`, a memoryview. */
+/* Whether every `stride`th feature holds as many numbers as the first, of its type, and some. */
+bool have_one_shape(const Feature *features, Py_ssize_t rows, Py_ssize_t stride);
+/* The numbers of such features in one flat array. This function and the next need the GIL. */
+PyObject *joined_numbers(const Feature *features, Py_ssize_t rows, Py_ssize_t stride);
+/* The feature must lie inside `memory`, a memoryview. */
 PyObject *feature_value(Feature feature, PyObject *memory);
 
 static inline PyObject *slice_of(PyObject *memory, Bytes part) {

@@ -2,12 +2,13 @@
 #include "read.h"
 
 #ifdef __x86_64__
-#include <nmmintrin.h>
+#include <immintrin.h>
 
-#define USES_CRC __attribute__((target("sse4.2")))
-#define HAS_CRC __builtin_cpu_supports("sse4.2")
+#define USES_CRC __attribute__((target("sse4.2,pclmul")))
+#define HAS_CRC (__builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul"))
 #define add_word _mm_crc32_u64
 #define add_byte _mm_crc32_u8
+enum { FOLDED_PARTS = 4 };
 #else /* DALI runs only on x86-64 and 64-bit ARM. */
 #include <arm_acle.h>
 #include <sys/auxv.h>
@@ -16,9 +17,13 @@
 #define HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #define add_word __crc32cd
 #define add_byte __crc32cb
+enum { FOLDED_PARTS = 0 };
 #endif
 
 enum { LENGTH_BYTES = 8, HEADER_BYTES = 12, FOOTER_BYTES = 4, MIN_SPLIT_BYTES = 16384 };
+enum { PARTS = 3 + FOLDED_PARTS, STEP_BYTES = 16 };
+
+typedef long long Lane __attribute__((vector_size(STEP_BYTES)));
 
 /* CRCs are polynomials over GF(2), with the coefficient of x^0 in the highest bit. */
 static const uint32_t POLYNOMIAL = 0x82F63B78, X_TO_THE_8 = 0x00800000, ONE = 0x80000000;
@@ -46,20 +51,48 @@ static uint64_t word_at(const uint8_t *at) {
     return word;
 }
 
+/* Replaces the 64 bytes in `lanes`, followed by the 64 `next` bytes, by 64 with the same CRC. */
+USES_CRC static inline void fold(Lane *lanes, const uint8_t *next) {
+#ifdef __x86_64__
+    /* x^543 and x^479 modulo the polynomial move a lane's two halves forward by 512 bits. */
+    const Lane factors = {0x740EEF02, 0x9E4ADDF8};
+    for (int lane = 0; lane < FOLDED_PARTS; lane++)
+        lanes[lane] = _mm_clmulepi64_si128(lanes[lane], factors, 0x00) ^
+                      _mm_clmulepi64_si128(lanes[lane], factors, 0x11) ^
+                      _mm_loadu_si128((const __m128i *)next + lane);
+#endif
+}
+
+/* The CRC of PARTS consecutive parts of `part` bytes each.
+ *
+ * The CRC instruction takes up to three cycles, so it runs on three parts at once. Meanwhile
+ * carry-less multiplication, which is faster on older AMD processors, folds the other parts. */
+USES_CRC static uint32_t crc_of_parts(const uint8_t *data, size_t part) {
+    uint64_t first = UINT32_MAX, second = 0, third = 0, folded = 0;
+    Lane lanes[4] = {0};
+    for (size_t done = 0; done < part; done += STEP_BYTES) {
+        fold(lanes, data + 3 * part + FOLDED_PARTS * done);
+        for (int word = 0; word < STEP_BYTES; word += 8) {
+            first = add_word(first, word_at(data + done + word));
+            second = add_word(second, word_at(data + part + done + word));
+            third = add_word(third, word_at(data + 2 * part + done + word));
+        }
+    }
+    const uint32_t factor = factor_for(part);
+    uint32_t crc = multiply(multiply(first, factor) ^ second, factor) ^ third;
+    for (int lane = 0; lane < FOLDED_PARTS; lane++) {
+        crc = multiply(crc, factor);
+        folded = add_word(add_word(folded, lanes[lane][0]), lanes[lane][1]);
+    }
+    return crc ^ folded;
+}
+
 USES_CRC static uint32_t masked_crc(Bytes rest) {
     uint64_t crc = UINT32_MAX;
     if (rest.size >= MIN_SPLIT_BYTES) {
-        /* The instruction takes up to three cycles, so run it on three parts at once. */
-        const size_t part = rest.size / 24 * 8;
-        uint64_t second = 0, third = 0;
-        for (const uint8_t *at = rest.data; at < rest.data + part; at += 8) {
-            crc = add_word(crc, word_at(at));
-            second = add_word(second, word_at(at + part));
-            third = add_word(third, word_at(at + 2 * part));
-        }
-        const uint32_t factor = factor_for(part);
-        crc = multiply(multiply(crc, factor) ^ second, factor) ^ third;
-        rest = skip(rest, 3 * part);
+        const size_t part = rest.size / (PARTS * STEP_BYTES) * STEP_BYTES;
+        crc = crc_of_parts(rest.data, part);
+        rest = skip(rest, PARTS * part);
     }
     for (; rest.size >= 8; rest = skip(rest, 8)) crc = add_word(crc, word_at(rest.data));
     for (; rest.size; rest = skip(rest, 1)) crc = add_byte(crc, *rest.data);

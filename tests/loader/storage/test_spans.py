@@ -14,6 +14,7 @@ from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.storage import buffers, versions
 from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.spans import read_spans
+from feedline_protocol.columns import StackedRows
 from support.file_sources import touch
 from support.tfrecords import plain
 
@@ -94,11 +95,32 @@ def test_files_beyond_a_limit_are_left_unread(roots, tmp_path):
 
 def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     rng = np.random.default_rng(0)
-    images = [rng.bytes(size) for size in (*range(9), *range(16_330, 16_390), 1_000_003)]
+    images = [rng.bytes(size) for size in (*range(9), *range(16_330, 16_480), 1_000_003)]
     records = [frame_record(encode_example({"image": image, "label": [7]})) for image in images]
     rows = read_records(tmp_path, records)
     assert not rows.unread
     assert plain(rows.columns) == [images, [[7]] * len(images), [None] * len(images)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "are_stacked"),
+    [
+        ([[-1], [2**40], [3]], True),
+        ([[0.5, 1.5], [2.5, 3.5]], True),
+        ([[1], [2, 3]], False),
+        ([[1], [2.5]], False),
+        ([[], []], False),
+    ],
+)
+def test_numbers_of_one_shape_and_type_are_also_stacked(tmp_path, labels, are_stacked):
+    records = [frame_record(encode_example({"label": label})) for label in labels]
+    _, column, _ = read_records(tmp_path, records).columns
+    assert plain(column) == labels
+    assert [row.dtype.kind for row in column] == [
+        "f" if any(v % 1 for v in x) else "i" for x in labels
+    ]
+    assert isinstance(column, StackedRows) == are_stacked
+    assert not are_stacked or column.array.tolist() == labels
 
 
 def test_a_record_with_a_flipped_bit_is_left_unread(tmp_path):

@@ -121,7 +121,7 @@ class ShardIndex:
         self.count = int(self.first_ids[-1])
 
     def shards_of(self, ids: Ids) -> Ids:
-        return np.searchsorted(self.first_ids, ids, side="right") - 1
+        return self.first_ids.searchsorted(ids, "right") - 1
 
     def locate(self, ids: Ids) -> tuple[list[int], list[int]]:
         """Each id's shard number, and its number within that shard."""

@@ -48,7 +48,13 @@ _FRAMEWORKS = (
     "paddlepaddle",
     "paddlepaddle-gpu",
 )
-_EXTENSIONS = ("engines.cpu._kernel", "images._headers", "images._splice", "storage._read")
+_EXTENSIONS = (
+    "engines.cpu._kernel",
+    "images._headers",
+    "images._splice",
+    "planning._draws",
+    "storage._read",
+)
 _ENGINE_SECONDS = 300
 _VIDEO_LIBRARY = "libnvcuvid.so.1"
 
