@@ -231,7 +231,7 @@ class ServerPool:
         outage_seconds, has_warned_of_outage = 0.0, False
         seconds_to_stall_warning, progress = timeout, self._progress
         started_at = time.monotonic()
-        next_progress_at = started_at + 1
+        next_progress_at, printed = started_at + 1, None
         while True:
             with suppress(FutureTimeoutError):
                 future.exception(_WAIT_POLL_SECONDS)
@@ -258,7 +258,8 @@ class ServerPool:
                 self._queue_warning(self._describe_stall())
             if time.monotonic() > next_progress_at and (opening := self._awaited_opens()):
                 if progress:
-                    _print_progress(progress)
+                    if progress != printed:
+                        _print_progress(printed := progress)
                     next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_SECONDS
                 elif time.monotonic() - started_at > _OPENING_NOTICE_SECONDS:
                     print(f"feedline: waiting for {opening} to open the data", file=sys.stderr)
@@ -325,7 +326,8 @@ class ServerPool:
             )
         return (
             f"A server answers at {self._discovery}, but has given no batch for {seconds}. Its "
-            "storage may be stalled, it may be overloaded, or the link may be slow. Still waiting."
+            "storage may be stalled, your own code in it may hang, it may be overloaded, or the "
+            "link may be slow. Still waiting."
         )
 
     def _run(self) -> None:

@@ -34,6 +34,7 @@ from feedline_protocol.errors import ProtocolError
 from feedline_protocol.finishing import Finishing
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import BadSample
+from feedline_protocol.nested import NestedRow
 from feedline_protocol.ops import Call, Decode, Text
 from feedline_protocol.recipe import Recipe
 from feedline_protocol.selection import Selection, select
@@ -78,7 +79,7 @@ def _nbytes(value: object) -> int:
         kinds = set(map(type, value))
         if kinds <= {bytes, memoryview}:
             return sum(map(len, value))
-        if kinds == {np.ndarray}:
+        if kinds <= {np.ndarray, NestedRow}:
             return sum([row.nbytes for row in value])
         return sum(map(_nbytes, value))
     return value.nbytes if isinstance(value, np.ndarray | memoryview) else sys.getsizeof(value)

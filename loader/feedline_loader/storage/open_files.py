@@ -20,6 +20,12 @@ class OpenFile:
         return self in _kept_open
 
 
+def count_open_files() -> int:
+    """All of this process's descriptors, not only those of sources."""
+    # Since Linux 6.2 the folder's size is the count, which is much cheaper than a listing.
+    return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
+
+
 def may_keep_more() -> bool:
     return len(_kept_open) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 

@@ -29,6 +29,7 @@ class Buffer:
         weakref.finalize(self, os.close, self.descriptor)
         self.used = ALIGNMENT
         self._map = mmap.mmap(self.descriptor, 0)
+        self._first_word = memoryview(self._map)[:8].cast("q")
         self._lent: weakref.ref[NDArray[np.uint8]] | None = None
         self._allocated: tuple[NDArray[np.uint8], int] | None = None
 
@@ -39,11 +40,11 @@ class Buffer:
 
     @property
     def running_item(self) -> int:
-        return int.from_bytes(self._map[:8], "little", signed=True)
+        return self._first_word[0]
 
     @running_item.setter
     def running_item(self, index: int) -> None:
-        self._map[:8] = index.to_bytes(8, "little", signed=True)
+        self._first_word[0] = index
 
     def clear(self) -> None:
         self.used, self.running_item = ALIGNMENT, -1

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -270,19 +271,20 @@ def _core(cores: Executor | None) -> Iterator[Callable[[], None]]:
 
     A worker that may be stuck must free its thread, or it would stop the other clients' batches.
     """
-    granted, released = threading.Event(), threading.Event()
+    # These queues are written in C, and cost a fraction of what events do.
+    granted, released = SimpleQueue[None](), SimpleQueue[None]()
 
     def hold() -> None:
-        granted.set()
-        released.wait()
+        granted.put(None)
+        released.get()
 
     try:
         if cores is not None:
             cores.submit(hold)
-            granted.wait()
-        yield released.set
+            granted.get()
+        yield partial(released.put, None)
     finally:
-        released.set()
+        released.put(None)
 
 
 def _name(function: Callable[..., object]) -> str:

@@ -1,6 +1,7 @@
 """The server's ends of the root process, of a program's parent process, and of a worker."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -137,6 +138,9 @@ class Worker:
         self._parent = parent
         self._pid, self._connection = parent.fork()
         self._buffers: list[Buffer] = []
+        # `Connection.poll` would build a selector for each chunk.
+        self._poller = select.poll()
+        self._poller.register(self._connection, select.POLLIN)
 
     def run(
         self,
@@ -176,7 +180,7 @@ class Worker:
     def _wait(self, buffer: Buffer, timeout: float, on_slow: Callable[[], None]) -> bool:
         """Wait for the reply, unless one item takes longer than `timeout`."""
         item, waited = -1, 0.0
-        while not self._connection.poll(_POLL_SECONDS):
+        while not self._poller.poll(1000 * _POLL_SECONDS):
             # Polls are counted, not seconds, so that time for which the whole job was suspended
             # does not count.
             waited = waited + _POLL_SECONDS if buffer.running_item == item else 0.0

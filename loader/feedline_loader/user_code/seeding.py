@@ -38,14 +38,13 @@ class Seeder:
                 part.set_random_state(*shared)
             elif seed := _seed_function(part):
                 self._own.append(seed)
-        self._libraries: list[str] = []
+        self._missing = frozenset(_SEEDED_LIBRARIES)
         self._functions: list[_Seed] = []
         self.update()
 
     def update(self) -> bool:
         """Find the libraries that have been imported since. Returns whether there were any."""
-        libraries = [name for name in _SEEDED_LIBRARIES if name in sys.modules]
-        if self._functions and libraries == self._libraries:
+        if self._functions and sys.modules.keys().isdisjoint(self._missing):
             return False
         torch, cv2 = map(sys.modules.get, _SEEDED_LIBRARIES)
         # Each generator keeps its place in the list, and so its seeds, whatever has been imported.
@@ -56,7 +55,7 @@ class Seeder:
             (lambda seed: cv2.setRNGSeed(seed >> 33)) if cv2 else bool,
             *self._own,
         ]
-        self._libraries = libraries
+        self._missing = self._missing.difference(sys.modules)
         return True
 
     def derive(self, seeds: list[int]) -> list[list[int]]:

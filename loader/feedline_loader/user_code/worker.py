@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline_loader.storage.open_files import count_open_files
 from feedline_loader.user_code.buffers import Buffer
 from feedline_loader.user_code.commands import Done, Run, receive, send
 from feedline_loader.user_code.seeding import Seeder
@@ -38,7 +39,7 @@ def run_worker(connection: Connection, loaded: object, seeder: Seeder) -> None:
             buffers[run.buffer] = Buffer(recv_handle(connection))
         buffer = buffers[run.buffer]
         results, errors = _run_items(run, buffer, loaded, seeder)
-        has_many_files = len(os.listdir("/proc/self/fd")) > max_files
+        has_many_files = count_open_files() > max_files
         growth = _private_memory() - initial_memory
         cpu_seconds = time.process_time() - cpu_before
         send(connection, Done(results, errors, buffer.used, growth, has_many_files, cpu_seconds))
@@ -115,6 +116,6 @@ def _combine(
 
 
 def _private_memory() -> int:
-    with open("/proc/self/statm", "rb") as file:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
         _, resident, shared, *_ = map(int, file.read().split())
     return (resident - shared) * resource.getpagesize()

@@ -1,7 +1,6 @@
 """The server's file descriptors, threads and memory, and whether a new client fits in them."""
 
 import errno
-import os
 import resource
 import threading
 from collections import Counter
@@ -9,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from feedline_loader.cores import cgroup_folders
+from feedline_loader.storage.open_files import count_open_files
 from feedline_loader.threads import max_storage_threads, spare_threads, thread_limit_error
 from feedline_protocol.errors import LimitError
 from feedline_server.monitoring.memory import free_bytes
@@ -49,7 +49,7 @@ class Budget:
         Measures actual use, because the fixed limits above do not count what indexes, connections
         to object stores and DALI use.
         """
-        if self._max_files - _count_open_files() < self._file_reserve:
+        if self._max_files - count_open_files() < self._file_reserve:
             raise out_of_files_error()
         if spare_threads() < self._thread_reserve:
             raise thread_limit_error()
@@ -93,8 +93,3 @@ def out_of_files_error() -> LimitError:
         f"The server is too near its limit of {limit:,} open files. Close some loaders, or raise "
         "the server's `ulimit -Hn`."
     )
-
-
-def _count_open_files() -> int:
-    # Since Linux 6.2 the folder's size is the count, which is much cheaper than a listing.
-    return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
