@@ -5,6 +5,9 @@ behind a relay that holds each request back for 20 ms. Rounds alternate between 
 folder, with the disk cache off. Feedline has one core, and the store and its relay have another,
 as they would be on another machine.
 
+`--against` and `--obstore` add other servers to those rounds: that of another checkout, and two
+that read with obstore (`pip install obstore`).
+
 The same photos are then read as WebDataset and TFRecord shards, for whole epochs, with and without
 a shuffle window. The relay counts the requests and the bytes.
 
@@ -123,7 +126,7 @@ def isolate_aws_settings(endpoint: str) -> None:
 
 
 def cpu_seconds(server: int) -> tuple[float, float]:
-    """The CPU seconds of the Feedline server, and of the object store with its relay."""
+    """The CPU seconds of one Feedline server, and of the object store with its relay."""
     used = {child.pid: sum(child.cpu_times()[:2]) for child in psutil.Process().children()}
     return used.pop(server), sum(used.values())
 
@@ -145,29 +148,35 @@ def measure(batches: Iterator[Batch], server: int, count: int) -> list[float]:
     return [rate, *(1000 * (end - start) / made for start, end in zip(before, after, strict=True))]
 
 
-def compare_folders(server: Server, folder: Path, rounds: int, batches: int) -> bool:
+def compare_folders(servers: dict[str, Server], folder: Path, rounds: int, batches: int) -> bool:
+    """Each server reads the bucket. The one named "bucket" reads the folder as well."""
+    cases = {"folder": (servers["bucket"], str(folder))}
+    cases |= {name: (server, "s3://photos") for name, server in servers.items()}
     with contextlib.ExitStack() as stack:
         streams = {}
-        for name, path in {"folder": str(folder), "bucket": "s3://photos"}.items():
+        for name, (server, path) in cases.items():
             recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE)
             loader = Loader(recipe, server=server.address, repeat=1_000_000)
-            streams[name] = iter(stack.enter_context(loader))
-        pid = server.process.pid
-        for stream in streams.values():
-            measure(stream, pid, 1)
+            streams[name] = iter(stack.enter_context(loader)), server.process.pid
+            measure(*streams[name], 1)
         results = [
-            {name: measure(stream, pid, batches) for name, stream in streams.items()}
+            {name: measure(*stream, batches) for name, stream in streams.items()}
             for _ in range(rounds)
         ]
+    medians = {}
     for name in streams:
         rate, ours, store = (
             statistics.median(measured[name][at] for measured in results) for at in range(3)
         )
-        print(f"{name}: {rate:,.0f} images/s, CPU per image: {ours:.2f} ms, store {store:.2f} ms")
-    ratios = sorted(measured["bucket"][0] / measured["folder"][0] for measured in results)
-    ratio = statistics.median(ratios)
-    print(f"bucket / folder: {ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}), target {TARGET}")
-    return ratio >= TARGET
+        ratios = sorted(measured[name][0] / measured["folder"][0] for measured in results)
+        medians[name] = statistics.median(ratios)
+        print(
+            f"{name}: {rate:,.0f} images/s, {medians[name]:.2f} of the folder "
+            f"({ratios[0]:.2f} to {ratios[-1]:.2f}), CPU per image: {ours:.2f} ms, "
+            f"store {store:.2f} ms"
+        )
+    print(f"bucket / folder: {medians['bucket']:.2f}, target {TARGET}", flush=True)
+    return medians["bucket"] >= TARGET
 
 
 def write_tar(path: Path, photos: Sequence[Path]) -> None:
@@ -225,6 +234,20 @@ def compare_shards(server: Server, folder: Path, count: int, window: int, epochs
     return fetched <= MAX_READS_PER_EPOCH * stored and count >= MIN_SAMPLES_PER_REQUEST * asked
 
 
+def server_preludes(obstore: bool, checkout: Path | None) -> dict[str, str]:
+    """For each server to compare, the code that it runs first."""
+    preludes = {"bucket": ""}
+    if checkout:
+        packages = [str(checkout / name) for name in ("protocol", "loader", "server", "clients")]
+        preludes[f"bucket, {checkout}"] = f"import sys; sys.path[:0] = {packages!r}"
+    for form in ("threads", "asyncio") if obstore else ():
+        preludes[f"bucket, obstore ({form})"] = (
+            f"import sys; sys.path.append({str(Path(__file__).parent)!r}); "
+            f"import obstore_reads; obstore_reads.use_{form}()"
+        )
+    return preludes
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
@@ -235,6 +258,8 @@ def main() -> int:
     parser.add_argument("--epochs", type=int, default=3, help="consecutive epochs in windows")
     parser.add_argument("--samples", type=int, default=8192, help="samples in the shards")
     parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--obstore", action="store_true", help="compare obstore, if installed")
+    parser.add_argument("--against", type=Path, help="compare the server of this built checkout")
     options = parser.parse_args()
     photos = sorted(p for p in options.photos.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
     cores = sorted(os.sched_getaffinity(0))
@@ -253,15 +278,19 @@ def main() -> int:
         os.sched_setaffinity(0, {cores[-1]})
         isolate_aws_settings(stack.enter_context(distant_store(options.rclone, work / "store")))
         os.sched_setaffinity(0, {cores[0]})
-        buckets = "--root", "s3://photos", "--root", "s3://shards"
-        server = Server(work, "tcp://127.0.0.1:*", *buckets, "--disk-cache", "0")
-        stack.callback(server.close)
+        flags = "--root", "s3://photos", "--root", "s3://shards", "--disk-cache", "0"
+        servers = {}
+        for name, prelude in server_preludes(options.obstore, options.against).items():
+            servers[name] = Server(work, "tcp://127.0.0.1:*", *flags, prelude=prelude)
+            stack.callback(servers[name].close)
         passed = options.only == "shards" or compare_folders(
-            server, work / "store/photos", options.rounds, options.batches
+            servers, work / "store/photos", options.rounds, options.batches
         )
         for kind in writers:
             folder = work / "store/shards" / kind
-            passed &= compare_shards(server, folder, len(samples), options.window, options.epochs)
+            passed &= compare_shards(
+                servers["bucket"], folder, len(samples), options.window, options.epochs
+            )
     return int(not passed)
 
 
