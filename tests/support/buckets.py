@@ -1,26 +1,29 @@
-"""S3 and GCS emulators on loopback, and a relay that logs requests and injects faults."""
+"""S3 and GCS servers on loopback, and a relay that logs requests and injects faults."""
 
 import contextlib
+import gzip
 import http.client
 import itertools
 import logging
 import os
+import re
+import subprocess
 import threading
 import time
 from collections import deque
-from functools import partial
+from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
+import botocore.session
 import fsspec.config
 import pytest
 import requests
-import s3fs
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 from moto.core import DEFAULT_ACCOUNT_ID
-from moto.s3.models import s3_backends
+from moto.s3.models import get_canned_acl, s3_backends
 from moto.server import ThreadedMotoServer
 
 from feedline_loader.sources import SourceContext, open_source
@@ -28,6 +31,8 @@ from feedline_loader.storage.object_store.client import ObjectStoreClient
 from feedline_loader.storage.roots import Roots
 
 _numbers = itertools.count()
+# Each test makes new botocore sessions, which would each parse S3's description again.
+_shared_loader = cache(botocore.session.create_loader)
 
 
 @contextlib.contextmanager
@@ -56,7 +61,7 @@ def only_loopback(endpoint):
             patch.setenv(name, value)
         for protocol, options in {"s3": {}, "s3a": {}, "gcs": {}, "gs": {"token": "anon"}}.items():
             patch.setitem(fsspec.config.conf, protocol, options)
-        s3fs.S3FileSystem.clear_instance_cache()
+        patch.setattr(botocore.session, "create_loader", _shared_loader)
         yield
 
 
@@ -72,11 +77,50 @@ def s3_server():
 
 
 @contextlib.contextmanager
-def gs_server():
+def rclone_server(folder, *flags):
+    """Yields the URL of an S3 server that verifies signatures. Each subfolder is a bucket."""
+    command = ["rclone", "serve", "s3", folder, "--addr", "127.0.0.1:0", "--config", os.devnull]
+    command += ["--auth-key", "dummy,dummy", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            matches = (re.search(r"https?://127\.0\.0\.1:\d+", line) for line in process.stderr)
+            yield next(filter(None, matches))[0]
+        finally:
+            process.kill()
+
+
+class _TranscodingHandler(RequestHandler):
+    """Serves gzip-encoded objects as Google documents it, which the emulator does not."""
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        key = unquote(url.path.rpartition("/")[2])
+        metadata = self.storage.objects.get("bucket", {}).get(key, {})
+        if "alt=media" not in url.query or metadata.get("contentEncoding") != "gzip":
+            super().do_GET()
+            return
+        body = self.storage.get_file("bucket", key)
+        if self.server.always_decompress or "gzip" not in self.headers["Accept-Encoding"]:
+            self.send_response(200)
+            body = gzip.decompress(body)
+        else:
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            size, body = len(body), body[first : last + 1]
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {first}-{first + len(body) - 1}/{size}")
+            self.send_header("Content-Encoding", "gzip")
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@contextlib.contextmanager
+def gs_server(always_decompress=False):
     """Yields the URL of a Google Cloud Storage emulator with one bucket, named "bucket"."""
     storage = Storage(use_memory_fs=True)
     create_bucket("bucket", storage)
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(RequestHandler, storage)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_TranscodingHandler, storage)) as server:
+        server.always_decompress = always_decompress
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         with only_loopback(url):
@@ -84,10 +128,13 @@ def gs_server():
         server.shutdown()
 
 
-def upload_to_gs(emulator, key, data):
+def upload_to_gs(emulator, key, data, **metadata):
     url = f"{emulator}/upload/storage/v1/b/bucket/o?uploadType=media&name={quote(key)}"
     headers = {"Content-Type": "application/octet-stream"}
     requests.post(url, data, headers=headers, timeout=20).raise_for_status()
+    if metadata:
+        url = f"{emulator}/storage/v1/b/bucket/o/{quote(key, safe='')}"
+        requests.patch(url, json=metadata, timeout=20).raise_for_status()
 
 
 class Bucket:
@@ -99,8 +146,10 @@ class Bucket:
         self._backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self._backend.create_bucket(self.name, "us-east-1")
 
-    def put(self, key, data=None):
-        self._backend.put_object(self.name, key, key.encode() if data is None else data)
+    def put(self, key, data=None, public=False):
+        stored = self._backend.put_object(self.name, key, key.encode() if data is None else data)
+        if public:
+            stored.set_acl(get_canned_acl("public-read"))
 
     def remove(self, key):
         self._backend.delete_object(self.name, key)
@@ -111,7 +160,11 @@ class Bucket:
 
 
 class HttpRelay(ThreadingHTTPServer):
-    """Each item of `faults` ("drop", "cut" or a status) breaks one response. `delay` slows all."""
+    """Each item of `faults` breaks one response, and `delay` slows all.
+
+    A fault is "drop", "cut", a status, or a status and an S3 error code. Requests that are signed
+    with one of the `expired_keys` are refused.
+    """
 
     request_queue_size = 256
 
@@ -123,6 +176,7 @@ class HttpRelay(ThreadingHTTPServer):
 
     def reset(self):
         self.faults, self.delay = deque(), 0
+        self.expired_keys = []
         self.seen, self.waiting, self.max_waiting = [], set(), 0
         self.body_sizes = []
 
@@ -153,8 +207,14 @@ class _Forward(BaseHTTPRequestHandler):
             reply = store.getresponse()
             status, headers, body = reply.status, reply.getheaders(), reply.read()
         relay.waiting.remove(self)
+        if any(f"={key}/" in self.headers["Authorization"] for key in relay.expired_keys):
+            fault = 400, "ExpiredToken"
         if isinstance(fault, int):
             status, headers, body = fault, [("Content-Length", "0")], b""
+        elif isinstance(fault, tuple):
+            error = f"<Error><Code>{fault[1]}</Code></Error>".encode()
+            status, headers = fault[0], [("Content-Length", str(len(error)))]
+            body = b"" if self.command == "HEAD" else error
         relay.seen.append((f"{self.command} {self.path}", status))
         relay.body_sizes.append(len(body))
         self.close_connection = fault in ("drop", "cut")

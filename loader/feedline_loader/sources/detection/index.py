@@ -15,6 +15,7 @@ from feedline_loader.sources.base import SourceContext
 from feedline_loader.sources.files.columns import StoredColumn, store_columns
 from feedline_loader.sources.files.index import FileIndex, NameBuffer, build_index
 from feedline_loader.sources.files.labels import Labels, encode_class_names
+from feedline_loader.storage.object_store.urls import is_url
 from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.versions import FileVersion, version_before_reading
 from feedline_protocol.errors import AccessError, SampleError, SourceError
@@ -139,6 +140,12 @@ def first_existing(guesses: Iterable[Path], roots: Roots) -> Path | None:
 def read_annotation_file(path: Path, context: SourceContext, versions: Versions) -> bytes:
     """Raises SampleError if the file is too large, and OSError if it cannot be read."""
     versions[os.fsencode(path)] = version = version_before_reading(context.roots, path)
-    if version.size > context.limits.max_record_bytes:
+    content: bytes | int = version.size
+    if is_url(path):
+        # A gzip-encoded object has more content than its listed size.
+        content = context.roots.read_object(path, context.limits.max_record_bytes)
+    elif version.size <= context.limits.max_record_bytes:
+        content = context.roots.read_head(path, version.size)
+    if isinstance(content, int):
         raise SampleError(f"{str(path)!r} is larger than the server's --max-record-bytes")
-    return context.roots.read_head(path, version.size).removeprefix(b"\xef\xbb\xbf")
+    return content.removeprefix(b"\xef\xbb\xbf")

@@ -57,7 +57,12 @@ class ShardContent:
     @property
     def fd(self) -> int:
         """A descriptor, for a scan of the whole shard. A shard in a bucket is downloaded."""
-        self.file = self.file or OpenFile(self._roots.open(self.shard.path))
+        if self.file is None:
+            self.file = OpenFile(self._roots.open(self.shard.path))
+            if is_url(self.shard.path) and os.fstat(self.file.fd).st_size != self.shard.size:
+                # The object has changed, or the store decompressed it. A ranged read raises the
+                # error that says which, where a scan would report a damaged shard.
+                self._roots.read_object_range(self.shard.path, 0, 1, self.shard.mtime_ns)
         return self.file.fd
 
     def read(self, size: int, offset: int) -> bytes:

@@ -18,10 +18,16 @@ class PermanentError(Exception):
     """A failure that a retry will not fix, such as denied access."""
 
 
+class CredentialsError(PermanentError):
+    """The credentials are missing, expired or invalid, as opposed to lacking a permission."""
+
+
 class ObjectInfo(NamedTuple):
     size: int
     version: str
     """The ETag or generation, which changes with the content. Empty if the store sends none."""
+    is_gzip_encoded: bool = False
+    """The store has compressed the content. `size` and byte ranges count compressed bytes."""
 
 
 class GetRequest(NamedTuple):

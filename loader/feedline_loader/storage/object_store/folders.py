@@ -72,7 +72,7 @@ class FolderView:
                 raise
         if not may_be_file:
             raise not_found_error(url)
-        size, version = self.file_info(url)
+        size, version, _ = self.file_info(url)
         return _stat_result(url, stat.S_IFREG, size, hash_to_int(version))
 
     def _is_folder(self, url: ObjectUrl) -> bool:

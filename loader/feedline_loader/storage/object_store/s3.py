@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -32,6 +33,12 @@ _NETWORK_ERRORS = (
     asyncio.TimeoutError,
     OSError,
 )
+# Stores send these error codes with any status, and each store has its own spellings.
+_TRANSIENT_CODE = re.compile(
+    "Throttl|SlowDown|TooManyRequests|(Limit|Rate|Throughput)Exceeded|RequestTimeout"
+)
+_CREDENTIALS_CODE = re.compile("Token|AccessKey|Signature")
+_last_signer: contextvars.ContextVar[Any] = contextvars.ContextVar("last_signer")
 _last_request: contextvars.ContextVar[Any] = contextvars.ContextVar("last_request")
 
 
@@ -45,9 +52,10 @@ class S3Driver:
             "retries": {"total_max_attempts": 1},
             **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
         }
-        self._fs = s3fs.S3FileSystem(config_kwargs=settings)
+        self._fs = s3fs.S3FileSystem(config_kwargs=settings, skip_instance_cache=True)
         self._client = self._run(self._fs.set_session)
-        self._client.meta.events.register("before-send.s3", _record_request, __name__)
+        self._client.meta.events.register("before-sign.s3", _record_signer)
+        self._client.meta.events.register("before-send.s3", _record_request)
         self._direct: defaultdict[str, DirectReader] = defaultdict(DirectReader)
 
     def head(self, url: ObjectUrl) -> ObjectInfo:
@@ -76,7 +84,15 @@ class S3Driver:
         )
 
     async def _head(self, url: ObjectUrl) -> ObjectInfo:
-        reply = await self._client.head_object(Bucket=url.bucket, Key=url.key, **self._fs.req_kw)
+        try:
+            reply = await self._client.head_object(
+                Bucket=url.bucket, Key=url.key, **self._fs.req_kw
+            )
+        except botocore.exceptions.ClientError as error:
+            if _http_status(error) not in (400, 403):
+                raise
+            # Only the body tells throttling from an expired token, and HEAD's response has none.
+            return (await self._get(url, GetRequest(max_bytes=-1))).info
         await self._enable_direct_reads(url)
         return _info(reply["ContentLength"], reply)
 
@@ -108,17 +124,24 @@ class S3Driver:
         if botocore.utils.get_environ_proxies(request.url):
             return
         authorization = request.headers.get("Authorization", b"").decode()
-        direct.set_template(request.url, url.key, authorization, await credentials_of(self._client))
+        credentials = None
+        if authorization:
+            credentials = (await _last_signer.get().get_auth_instance("s3", "", "s3v4")).credentials
+        direct.set_template(request.url, url.key, authorization, credentials)
 
     def _run(self, request: Callable[..., Awaitable[Result]], *arguments: object) -> Result:
         try:
             result: Result = fsspec.asyn.sync(self._fs.loop, request, *arguments)
         except botocore.exceptions.ClientError as error:
             code = error.response.get("Error", {}).get("Code", "")
-            if code in ("RequestTimeout", "SlowDown"):
-                raise driver.TransientError(code) from error
-            detail = "" if code.isdigit() else code
-            raise driver.error_for_status(_http_status(error), detail) from error
+            status = _http_status(error)
+            if _TRANSIENT_CODE.search(code):
+                raise driver.TransientError(f"HTTP {status} {code}") from error
+            if status < 500 and _CREDENTIALS_CODE.search(code):
+                raise driver.CredentialsError(f"HTTP {status} {code}") from error
+            raise driver.error_for_status(status, "" if code.isdigit() else code) from error
+        except botocore.exceptions.NoCredentialsError as error:
+            raise driver.CredentialsError(str(error)) from error
         except _NETWORK_ERRORS as error:
             raise driver.TransientError(str(error) or type(error).__name__) from error
         except (botocore.exceptions.BotoCoreError, ValueError) as error:
@@ -126,10 +149,8 @@ class S3Driver:
         return result
 
 
-async def credentials_of(client: Any) -> Any:
-    """A client's current credentials, or None if it is anonymous. Uses a private botocore API."""
-    credentials = client._get_credentials()
-    return credentials and await credentials.get_frozen_credentials()
+def _record_signer(request_signer: object, **_: object) -> None:
+    _last_signer.set(request_signer)
 
 
 def _record_request(request: object, **_: object) -> None:

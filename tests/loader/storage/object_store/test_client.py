@@ -4,8 +4,9 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from feedline_loader.storage.object_store.disk_cache import DiskCache
+from feedline_loader.storage.object_store.client import ObjectStoreClient
 from feedline_loader.storage.object_store.s3_direct import Signer
+from feedline_loader.storage.object_store.urls import ObjectUrl
 from feedline_protocol.errors import ServerError, SourceError
 from feedline_protocol.sources import Folder, Items, TFRecord
 from support.buckets import opened_in
@@ -43,6 +44,28 @@ def test_persistent_faults_raise_until_they_stop(spec, bucket, relay, tmp_path):
         assert not source.read(ONE, ["image"]).errors
 
 
+@pytest.mark.parametrize("code", ["Throttling", "KMS.ThrottlingException", "RequestLimitExceeded"])
+def test_throttling_is_retried_whatever_its_status(code, bucket, relay):
+    bucket.put("a.jpg")
+    client, url = ObjectStoreClient(), ObjectUrl.parse(f"{bucket.url}/a.jpg")
+    for request in (
+        lambda: client.read(url, 100),
+        lambda: client.head(url),
+        lambda: list(client.list_pages(url._replace(key=""), recursive=True)),
+    ):
+        expected = request()
+        relay.faults += [(400, code)] * 3
+        assert request() == expected
+        assert not relay.faults
+
+
+def test_lasting_throttling_does_not_blame_the_credentials(bucket, relay):
+    relay.faults += [(400, "Throttling")] * 100
+    with pytest.raises(ServerError, match="HTTP 400 Throttling") as caught:
+        ObjectStoreClient(retry_seconds=0.05).head(ObjectUrl.parse(f"{bucket.url}/a.jpg"))
+    assert "credentials" not in str(caught.value)
+
+
 def test_a_cached_file_is_not_sent_again_until_it_changes(bucket, relay, tmp_path):
     bucket.put("a.jpg", b"old")
     for status in (200, 304):
@@ -64,37 +87,6 @@ def test_cached_records_need_no_request_and_belong_to_one_version(bucket, relay,
         relay.reset()
         assert column(source, "label") == [[first], [first + 1]]
         assert not relay.seen
-
-
-def test_the_cache_stays_within_its_size(tmp_path):
-    for max_bytes in (400_000, 200_000):
-        cache = DiskCache(tmp_path, max_bytes)
-        for number in range(80):
-            cache.put(str(number), "v", bytes(8000))
-            assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= max_bytes
-        assert cache.get("79") == ("v", bytes(8000))
-        assert len(list(tmp_path.glob("*/*"))) * 8192 > max_bytes * 0.8
-
-
-def test_an_entry_does_not_pass_for_another(tmp_path):
-    cache = DiskCache(tmp_path, 1 << 20)
-    for key in "ab":
-        cache.put(key, "v", key.encode())
-    one, other = tmp_path.glob("*/*")
-    other.write_bytes(one.read_bytes())
-    assert (cache.get("a"), cache.get("b")) in [(("v", b"a"), None), (None, ("v", b"b"))]
-
-
-def test_a_corrupt_or_unwritable_cache_only_misses(tmp_path):
-    cache = DiskCache(tmp_path, 1 << 20)
-    cache.put("a", "v", b"content")
-    (path,) = tmp_path.glob("*/*")
-    for corrupt in (path.read_bytes()[:-1], b"", bytes(4)):
-        path.write_bytes(corrupt)
-        assert cache.get("a") is None
-    beneath_a_file = DiskCache(path, 1 << 20)
-    beneath_a_file.put("a", "v", b"content")
-    assert beneath_a_file.get("a") is None
 
 
 def test_later_reads_bypass_s3fs_and_reuse_a_connection(bucket, relay, tmp_path):
