@@ -1,4 +1,4 @@
-"""One small detection data set, written in every annotation format."""
+"""One small detection data set, written in every annotation format, and random boxes."""
 
 import json
 
@@ -16,6 +16,23 @@ OBJECTS = [
     [(1, 20, 20, 60, 50)],
 ]
 LABELS = {id: label for label, id in enumerate(CATEGORIES)}
+
+
+def random_boxes(count, max_side):
+    """Yields a height, a width and up to three (left, top, right, bottom) for `count` images."""
+    generator = np.random.default_rng(0)
+    for index in range(count):
+        height, width = generator.integers(60, max_side, 2)
+        starts = generator.integers(0, [width - 30, height - 30], (index % 4, 2))
+        yield height, width, np.hstack([starts, starts + generator.integers(12, 30, starts.shape)])
+
+
+def paint_boxes(height, width, boxes):
+    """A black image in which each box fills the colour channel of its position in `boxes`."""
+    pixels = np.zeros((height, width, 3), np.uint8)
+    for channel, (left, top, right, bottom) in enumerate(boxes):
+        pixels[top:bottom, left:right, channel] = 255
+    return pixels
 
 
 def write_images(folder):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from feedline import Field, Loader, Recipe, RecipeError, SampleError, ops, presets
+from support.boxes import paint_boxes, random_boxes
 from support.images import encoded
 from support.records import as_lists, epoch_of
 from support.shared import REPOSITORY, SHARED_DATA, needs_shared_data
@@ -18,9 +19,7 @@ CLASS = "image/object/class/label"
 
 
 def example(height, width, boxes, **saving):
-    pixels = np.zeros((height, width, 3), np.uint8)
-    for channel, (left, top, right, bottom) in enumerate(boxes):
-        pixels[top:bottom, left:right, channel] = 255
+    pixels = paint_boxes(height, width, boxes)
     fractions = np.reshape(boxes, (-1, 4)) / [width, height, width, height]
     return {
         "image/encoded": encoded(Image.fromarray(pixels), **saving or {"format": "PNG"}),
@@ -31,12 +30,7 @@ def example(height, width, boxes, **saving):
 
 @pytest.fixture(scope="module")
 def shard(tmp_path_factory):
-    random, examples = np.random.default_rng(0), []
-    for index in range(24):
-        height, width = random.integers(60, 120, 2)
-        starts = random.integers(0, [width - 30, height - 30], (index % 4, 2))
-        boxes = np.hstack([starts, starts + random.integers(12, 30, starts.shape)])
-        examples.append(example(height, width, boxes))
+    examples = [example(*image) for image in random_boxes(24, max_side=120)]
     examples[0] = {"image/encoded": examples[0]["image/encoded"]}
     return write_shard(tmp_path_factory.mktemp("boxes") / "train.tfrecord", examples)
 

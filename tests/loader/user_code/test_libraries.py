@@ -22,6 +22,7 @@ from torchvision.transforms import v2
 
 from feedline import Field, Loader, Recipe, SourceError, ops, sources
 from support.batches import fingerprints, labels_only
+from support.boxes import paint_boxes, random_boxes
 from support.images import encoded
 from support.records import epoch_of
 from support.tfrecords import write_shard
@@ -35,14 +36,9 @@ BOXES = [Field("boxes", [ops.Boxes(["xyxy"], "pixels")]), Field("classes", [ops.
 
 @pytest.fixture(scope="module")
 def shard(tmp_path_factory):
-    generator, examples = np.random.default_rng(0), []
-    for index in range(16):
-        height, width = generator.integers(60, 90, 2)
-        starts = generator.integers(0, [width - 30, height - 30], (index % 4, 2))
-        boxes = np.hstack([starts, starts + generator.integers(12, 30, starts.shape)])
-        pixels = np.zeros((height, width, 3), np.uint8)
-        for channel, (left, top, right, bottom) in enumerate(boxes):
-            pixels[top:bottom, left:right, channel] = 255
+    examples = []
+    for height, width, boxes in random_boxes(16, max_side=90):
+        pixels = paint_boxes(height, width, boxes)
         examples.append(
             {
                 "image": encoded(Image.fromarray(pixels), "PNG"),
