@@ -177,6 +177,8 @@ class ServerPool:
         self._fatal_error: FeedlineError | None = None
         self._is_closing = self._lookup_was_failing = False
         self._seconds_since_first_open = 0.0
+        self._seconds_polled = 0.0
+        """How long the background thread has run. A slow finalizer may block it for seconds."""
         self._wakeup = WakeupPipe()
         self._normalizer = Normalizer()
         # Each pool has its own context, because ZeroMQ's process-wide context is unusable after a
@@ -245,7 +247,8 @@ class ServerPool:
             if silent_seconds >= LOST_AFTER_SECONDS:
                 if outage_seconds >= timeout:
                     raise self._outage_cause() or no_answer_error(str(self._discovery), timeout)
-                if outage_seconds >= _OUTAGE_WARNING_SECONDS and not has_warned_of_outage:
+                is_long = min(outage_seconds, self._seconds_polled) >= _OUTAGE_WARNING_SECONDS
+                if is_long and not has_warned_of_outage:
                     has_warned_of_outage = True
                     cause = self._outage_cause() or f"No server answers at {self._discovery}."
                     self._queue_warning(f"{cause} Waiting up to {timeout:g} seconds.")
@@ -464,6 +467,7 @@ class ServerPool:
         return wanted
 
     def _tick(self, seconds: float) -> None:
+        self._seconds_polled += seconds
         if self._private is not None:
             self._private.restart_if_dead()
         for server in self._servers:

@@ -93,6 +93,19 @@ def test_a_killed_server_is_waited_for_and_then_gives_the_same_batches(recipe, v
     assert [loader.stats()["transport"] for loader in loaders] == ["shared memory", "frames"]
 
 
+def test_a_blocked_socket_thread_is_not_reported_as_a_silent_server(recipe, server, monkeypatch):
+    run = ServerPool._run
+
+    def run_late(pool):
+        time.sleep(2)  # As when garbage collection runs a slow finalizer on this thread.
+        run(pool)
+
+    monkeypatch.setattr(ServerPool, "_run", run_late)
+    with warnings.catch_warnings(), Loader(recipe, server) as loader:
+        warnings.filterwarnings("error", "No server answers")
+        assert len(loader) == 12
+
+
 def test_with_no_server_left_it_raises_and_the_next_pass_continues(recipe, victim, server):
     with Loader(recipe, victim.address, timeout=3, prefetch=0) as loader:
         batches = iter(loader)
