@@ -6,14 +6,13 @@ Usage: python benchmarks/adapters.py PHOTOS. The exit status is 1 if one is belo
 import argparse
 import importlib
 import statistics
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from harness import scratch_folder
+from harness import exit_with, scratch_folder
 
-from feedline import FeedlineError, presets
+from feedline import presets
 
 TARGET = 0.9
 BATCH_SIZE = 64
@@ -121,8 +120,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        with scratch_folder():
-            sys.exit(main())
-    except FeedlineError as error:
-        sys.exit(str(error))
+    with scratch_folder():
+        exit_with(main)

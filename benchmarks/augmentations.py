@@ -11,13 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness import exit_with, scratch_folder
-from speed import report
+from harness import exit_with, rounds_parser, scratch_folder
+from speed import beats
 
 from feedline import presets
-from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
-from feedline_server.cli.bench.results import Setting, summarize
-from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
+from feedline_server.cli.bench.rounds import TimedLoader
 from feedline_server.cli.bench.workload import Workload, workload_for
 
 TARGET = 1.5
@@ -65,33 +63,17 @@ def data_loader(name: str, workload: Workload) -> TimedLoader:
     return Augmenting(workload)
 
 
-def meets_target(name: str, photos: str, workload: Workload, rounds: int, seconds: float) -> bool:
+def meets_target(name: str, workload: Workload, flags: argparse.Namespace) -> bool:
     workload = replace(workload, batch_size=BATCH_SIZES[name])
-    recipe = RECIPES[name](photos, batch_size=workload.batch_size)
-    server = ServerSettings(options={"device": "cpu"})
-    with RoundRunner(rounds, RoundLength(seconds)) as runner:
-        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
-        theirs = runner.add(
-            "torch", partial(data_loader, name, workload.match_server(ours.details))
-        )
-        runner.run()
-    setting = Setting(workload.batch_size)
-    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
-    return report(name, results, rounds, TARGET)
+    recipe = RECIPES[name](flags.photos, batch_size=workload.batch_size)
+    return beats(name, recipe, ("torch", partial(data_loader, name)), workload, flags, TARGET)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    flags = parser.parse_args()
+    flags = rounds_parser(__doc__, rounds=5).parse_args()
     with scratch_folder() as scratch:
         workload = workload_for(presets.imagenet_train(flags.photos, batch_size=1), scratch)
-        passed = [
-            meets_target(name, flags.photos, workload, flags.rounds, flags.seconds)
-            for name in RECIPES
-        ]
+        passed = [meets_target(name, workload, flags) for name in RECIPES]
     return 0 if all(passed) else 1
 
 

@@ -5,7 +5,6 @@ Each photo gets seven random boxes, which is COCO's mean. Both sides resize to 5
 give float32 images with their boxes. They use the same cores, and neither caches decoded images.
 """
 
-import argparse
 import json
 import sys
 import warnings
@@ -14,14 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import scratch_folder
+from harness import exit_with, rounds_parser, scratch_folder
 from PIL import Image
-from speed import report
+from speed import beats
 
 from feedline import presets, sources
-from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
-from feedline_server.cli.bench.results import Setting, summarize
-from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
+from feedline_server.cli.bench.rounds import TimedLoader
 from feedline_server.cli.bench.workload import Workload, workload_for
 
 TARGET = 2.0
@@ -75,26 +72,16 @@ def torchvision_loader(photos: Path, annotations: Path, workload: Workload) -> T
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="class folders")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    flags = parser.parse_args()
-    length = RoundLength(flags.seconds)
-    with scratch_folder() as scratch, RoundRunner(flags.rounds, length) as runner:
-        write_annotations(flags.photos, annotations := scratch / "coco.json")
-        source = sources.COCO(annotations, images=flags.photos)
+    flags = rounds_parser(__doc__, rounds=5).parse_args()
+    photos = Path(flags.photos)
+    with scratch_folder() as scratch:
+        write_annotations(photos, annotations := scratch / "coco.json")
+        source = sources.COCO(annotations, images=photos)
         recipe = presets.detection(source, batch_size=BATCH_SIZE, size=SIZE)
-        server = ServerSettings(options={"device": "cpu"})
-        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
-        plain = workload_for(presets.imagenet_train(flags.photos, batch_size=BATCH_SIZE), scratch)
-        baseline = (flags.photos, annotations, plain.match_server(ours.details))
-        theirs = runner.add("torchvision", partial(torchvision_loader, *baseline))
-        runner.run()
-    setting = Setting(BATCH_SIZE)
-    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
-    return 0 if report("detection", results, flags.rounds, TARGET) else 1
+        plain = workload_for(presets.imagenet_train(photos, batch_size=BATCH_SIZE), scratch)
+        baseline = "torchvision", partial(torchvision_loader, photos, annotations)
+        return 0 if beats("detection", recipe, baseline, plain, flags, TARGET) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -4,7 +4,6 @@ Usage: python benchmarks/formats.py PHOTOS. The exit status is 1 if a format has
 the folder's images/s, or less than 3 times those of `webdataset` or `datasets` with torchvision.
 """
 
-import argparse
 import os
 import random
 import shutil
@@ -16,7 +15,7 @@ from typing import Any
 
 import datasets
 import webdataset
-from harness import exit_with, scratch_folder
+from harness import exit_with, rounds_parser, scratch_folder
 from photo_sets import find_jpegs, write_copies
 from torch.utils.data import DataLoader, RandomSampler
 
@@ -110,11 +109,8 @@ def report(ours: LoaderProcess, other: LoaderProcess, target: float) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos")
+    parser = rounds_parser(__doc__, rounds=9)
     parser.add_argument("--count", type=int, default=4000, help="how many copies of the photos")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
     flags = parser.parse_args()
     with scratch_folder() as scratch:
         folder = write_copies(find_jpegs(flags.photos), scratch / "photos", flags.count)

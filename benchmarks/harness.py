@@ -1,5 +1,6 @@
-"""Code that several benchmarks share: a server, a scratch folder, small data, and digests."""
+"""Code that several benchmarks share: arguments, a server, a scratch folder and small data."""
 
+import argparse
 import hashlib
 import os
 import subprocess
@@ -82,6 +83,15 @@ def digests(batch: Batch) -> list[tuple[int, int, str]]:
         (batch.epoch, int(id), hashlib.sha1(image.tobytes() + label.tobytes()).hexdigest()[:16])
         for id, image, label in zip(batch.ids, batch["image"], batch["label"], strict=True)
     ]
+
+
+def rounds_parser(description: str, rounds: int, seconds: float = 1.0) -> argparse.ArgumentParser:
+    """The arguments of a benchmark that times loaders on photos, in alternating rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("photos", type=os.path.abspath, help="class folders")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--seconds", type=float, default=seconds, help="length of a round")
+    return parser
 
 
 def exit_with(main: Callable[[], int]) -> None:

@@ -9,19 +9,19 @@ import importlib.util
 import itertools
 import random
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from harness import exit_with, scratch_folder
+from harness import exit_with, rounds_parser, scratch_folder
 from photo_sets import find_jpegs, write_copies
 
-from feedline import presets
+from feedline import Recipe, presets
 from feedline_loader.cores import available_cores
-from feedline_server.cli.bench.feedline_client import ServerSettings
+from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
 from feedline_server.cli.bench.report import print_results
-from feedline_server.cli.bench.results import Result, Setting
-from feedline_server.cli.bench.rounds import RoundLength, TimedLoader
+from feedline_server.cli.bench.results import Result, Setting, summarize
+from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
 from feedline_server.cli.bench.sweep import compare
 from feedline_server.cli.bench.workload import Workload
 
@@ -154,12 +154,29 @@ def report(title: str, results: list[Result], rounds: int, target: float) -> boo
     return passed
 
 
+def beats(
+    title: str,
+    recipe: Recipe,
+    baseline: tuple[str, Callable[[Workload], TimedLoader]],
+    workload: Workload,
+    flags: argparse.Namespace,
+    target: float,
+) -> bool:
+    """Time the recipe against a named baseline on the same cores, and `report` the result."""
+    name, make_loader = baseline
+    server = ServerSettings(options={"device": "cpu"})
+    with RoundRunner(flags.rounds, RoundLength(flags.seconds)) as runner:
+        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
+        theirs = runner.add(name, partial(make_loader, workload.match_server(ours.details)))
+        runner.run()
+    setting = Setting(workload.batch_size)
+    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
+    return report(title, results, flags.rounds, target)
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos")
+    parser = rounds_parser(__doc__, rounds=9)
     parser.add_argument("peers", nargs="*", help=f"any of {', '.join(PEERS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
     flags = parser.parse_intermixed_args()
     peers = {}
     for package in flags.peers or PEERS:

@@ -12,13 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness import exit_with, scratch_folder
-from speed import report
+from harness import exit_with, rounds_parser, scratch_folder
+from speed import beats
 
 from feedline import presets
-from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
-from feedline_server.cli.bench.results import Setting, summarize
-from feedline_server.cli.bench.rounds import RoundLength, RoundRunner, TimedLoader
+from feedline_server.cli.bench.rounds import TimedLoader
 from feedline_server.cli.bench.workload import Workload, workload_for
 
 TARGET = 2.5
@@ -71,31 +69,19 @@ def timm_loader(photos: str, workload: Workload) -> TimedLoader:
     return Timm(workload)
 
 
-def meets_target(photos: str, workload: Workload, rounds: int, seconds: float) -> bool:
+def meets_target(workload: Workload, flags: argparse.Namespace) -> bool:
     config = TRANSFORM | MIXING | ({} if workload.dtype == "uint8" else ERASING)
-    recipe = presets.timm(photos, batch_size=BATCH_SIZE, dtype=workload.dtype, **config)
-    server = ServerSettings(options={"device": "cpu"})
-    with RoundRunner(rounds, RoundLength(seconds)) as runner:
-        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
-        matched = workload.match_server(ours.details)
-        theirs = runner.add("timm", partial(timm_loader, photos, matched))
-        runner.run()
-    setting = Setting(BATCH_SIZE)
-    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
-    return report(workload.dtype, results, rounds, TARGET)
+    recipe = presets.timm(flags.photos, batch_size=BATCH_SIZE, dtype=workload.dtype, **config)
+    baseline = "timm", partial(timm_loader, flags.photos)
+    return beats(workload.dtype, recipe, baseline, workload, flags, TARGET)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", help="class folders")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    flags = parser.parse_args()
+    flags = rounds_parser(__doc__, rounds=5).parse_args()
     with scratch_folder() as scratch:
         plain = workload_for(presets.imagenet_train(flags.photos, batch_size=BATCH_SIZE), scratch)
         passed = [
-            meets_target(flags.photos, workload, flags.rounds, flags.seconds)
-            for workload in (plain, replace(plain, dtype="uint8"))
+            meets_target(workload, flags) for workload in (plain, replace(plain, dtype="uint8"))
         ]
     return 0 if all(passed) else 1
 

@@ -4,7 +4,6 @@ Each server is pinned to a core of its own, and the client runs on any core.
 The exit status is 1 if two servers give less than 1.8 times the throughput of one.
 """
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -14,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from harness import scratch_folder
+from harness import exit_with, rounds_parser, scratch_folder
 
 from feedline import Loader, presets
 from feedline._transport.query import fetch_status
@@ -83,11 +82,7 @@ def separate_cores():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=os.path.abspath, help="class folders")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=2.0, help="length of a round")
-    flags = parser.parse_args()
+    flags = rounds_parser(__doc__, rounds=9, seconds=2.0).parse_args()
     recipe = presets.imagenet_train(flags.photos, batch_size=64)
     first, second = separate_cores()
     with scratch_folder(), ExitStack() as stack:
@@ -121,4 +116,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_with(main)

@@ -6,23 +6,18 @@ decodes and crops natively, and runs the rest in `ops.Call`: once with albumenta
 and once with its own. Both sides make float32 batches on the same cores, and neither caches.
 """
 
-import argparse
 import warnings
-from functools import partial
 from typing import Any
 
 import albumentations as A
 import cv2
 from albumentations.pytorch import ToTensorV2
-from harness import exit_with, scratch_folder
-from speed import report
+from harness import exit_with, rounds_parser, scratch_folder
+from speed import beats
 from torch.utils.data import DataLoader
 
 from feedline import Field, Recipe, ops, presets
 from feedline_server.cli.bench.baselines.pytorch import Baseline
-from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
-from feedline_server.cli.bench.results import Setting, summarize
-from feedline_server.cli.bench.rounds import RoundLength, RoundRunner
 from feedline_server.cli.bench.workload import Workload, workload_for
 
 TARGET = 1.3
@@ -69,29 +64,13 @@ class AlbumentationsBaseline(Baseline):
         return DataLoader(dataset, sampler=super().make_loader().sampler, **options)
 
 
-def meets_target(title: str, recipe: Recipe, workload: Workload, flags: argparse.Namespace) -> bool:
-    server = ServerSettings(options={"device": "cpu"})
-    with RoundRunner(flags.rounds, RoundLength(flags.seconds)) as runner:
-        ours = runner.add("feedline", partial(FeedlineLoader, recipe, server))
-        matched = workload.match_server(ours.details)
-        theirs = runner.add("torch", partial(AlbumentationsBaseline, matched))
-        runner.run()
-    setting = Setting(BATCH_SIZE)
-    results = [summarize(ours, setting), summarize(theirs, setting, ours)]
-    return report(title, results, flags.rounds, TARGET)
-
-
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    flags = parser.parse_args()
+    flags = rounds_parser(__doc__, rounds=5).parse_args()
     with scratch_folder() as scratch:
         plain = presets.imagenet_train(flags.photos, batch_size=BATCH_SIZE, size=SIZE)
-        workload = workload_for(plain, scratch)
+        workload, baseline = workload_for(plain, scratch), ("torch", AlbumentationsBaseline)
         passed = [
-            meets_target(title, recipe_for(flags.photos, is_native), workload, flags)
+            beats(title, recipe_for(flags.photos, is_native), baseline, workload, flags, TARGET)
             for title, is_native in (("Normalize in Call", False), ("Native Normalize", True))
         ]
     return 0 if all(passed) else 1
