@@ -1,5 +1,16 @@
 """Slurm's variables, as Slurm 22.05 sets them (src/common/env.c) with MpiDefault=pmi2."""
 
+import re
+
+from support.shared import REPOSITORY
+
+
+def slurm_page_code(language):
+    """The only code block of that language in docs/slurm.md."""
+    page = (REPOSITORY / "docs/slurm.md").read_text()
+    (code,) = re.findall(rf"```{language}\n(.*?)```", page, re.S)
+    return code
+
 
 def slurm_batch_script(tasks=4, nodes=2):
     return {
