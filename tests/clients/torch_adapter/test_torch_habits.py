@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*worker proces
 def collect_failed_iterators():
     """A DataLoader iterator that raised waits 5 s for each worker when it is collected.
 
-    If that happened on a later loader's socket thread, the loader would report a silent server.
+    If that happened on a later loader's socket thread, that loader would stall for as long.
     """
     yield
     gc.collect()
