@@ -1,5 +1,6 @@
 """Which nodes of a cluster should run servers, and with which flags."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -11,6 +12,9 @@ from feedline_protocol.errors import RecipeError
 
 # The server options that the plan sets itself, and what to use instead.
 _RESERVED_OPTIONS = {"bind": "port=", "keys": "the generated key", "insecure": "insecure="}
+_DEFAULT_IDLE_SECONDS = 60.0
+
+HEAD_NODE_RESOURCE = "node:__internal_head__"
 
 
 class Node(NamedTuple):
@@ -44,6 +48,7 @@ class Plan:
     port: int
     choices: dict[str, bool] = field(default_factory=dict)
     """The node names that were added (True) or removed (False). A node's latest entry wins."""
+    idle_timeout: float | None = None
 
     def __post_init__(self) -> None:
         if self.per not in ("node", "gpu"):
@@ -51,6 +56,11 @@ class Plan:
         if self.cpus < 0 or not 0 <= self.port < 65536:
             raise RecipeError(
                 f"cpus must be 0 or more and port 0 to 65535, but are {self.cpus} and {self.port}."
+            )
+        if self.idle_timeout is not None and not self.idle_timeout > 0:
+            raise RecipeError(
+                f"idle_timeout must be more than 0 seconds, but is {self.idle_timeout}. "
+                "To keep unused servers running, pass infinity."
             )
         for name in self.options.keys() & _RESERVED_OPTIONS:
             raise RecipeError(
@@ -69,6 +79,13 @@ class Plan:
         if not next(by_name, by_resource):
             return 0
         return int(node.resources.get("GPU", 0)) if self.per == "gpu" else 1
+
+    def idle_seconds(self, node: Node, is_autoscaled: bool) -> float:
+        """How long the node's servers keep running without a client."""
+        # The head never leaves, and no other node could replace one that was chosen by name.
+        if HEAD_NODE_RESOURCE in node.resources or any(map(node.has_name, self.choices)):
+            return math.inf
+        return self.idle_timeout or (_DEFAULT_IDLE_SECONDS if is_autoscaled else math.inf)
 
     def flags(self, node: Node, index: int) -> list[str]:
         """The `feedline serve` flags of the node's server with this index."""

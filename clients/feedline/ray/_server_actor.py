@@ -9,11 +9,15 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from feedline_protocol.errors import ServerError
+from feedline._transport.query import fetch_status
+from feedline_protocol.errors import FeedlineError, ServerError
+from feedline_protocol.keys import ClientKey
 
 _READY_PREFIX = "feedline ready on "
 _ERROR_CONTEXT_LINES = 5
+_STATUS_TIMEOUT_SECONDS = 5.0
 
 # Ray kills actors without notice, so this script asks the kernel (PR_SET_PDEATHSIG) to send the
 # server SIGKILL when its parent thread, the actor's main thread, exits.
@@ -23,6 +27,13 @@ ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 if os.getppid() == int(sys.argv[1]):
     os.execv(sys.executable, [sys.executable, "-m", "feedline_server", "serve", *sys.argv[2:]])
 """
+
+
+class Report(NamedTuple):
+    clients: int | None
+    """How many loaders are connected, or None if the server does not answer."""
+    is_autoscaled: bool
+    """Whether Ray's autoscaler started this node."""
 
 
 class ServerActor:
@@ -52,8 +63,17 @@ class ServerActor:
         return address
 
     def check(self) -> None:
+        """Raise if the server has ended. A supervisor from release 0.1.0 calls this too."""
         if self._process.poll() is not None:
             raise self._exit_error()
+
+    def report(self, address: str, key: ClientKey | None) -> Report:
+        self.check()
+        try:
+            clients = len(fetch_status(address, key, _STATUS_TIMEOUT_SECONDS)["clients"])
+        except FeedlineError:
+            clients = None
+        return Report(clients, is_autoscaled="RAY_NODE_TYPE_NAME" in os.environ)
 
     def stop(self) -> None:
         """Stop the server, which first answers its open requests within its --drain-timeout."""

@@ -10,7 +10,7 @@ import ray
 import zmq
 from ray.exceptions import RayError
 
-from feedline.ray._plan import Plan, live_nodes
+from feedline.ray._plan import HEAD_NODE_RESOURCE, Plan, live_nodes
 from feedline.ray._supervisor import ServerState, Supervisor
 from feedline_protocol.errors import RecipeError, ServerError, ServerUnavailableError
 from feedline_protocol.keys import AllowedClient, ClientKey, ServerKey, encode_key
@@ -18,7 +18,7 @@ from feedline_protocol.keys import AllowedClient, ClientKey, ServerKey, encode_k
 # All jobs share this namespace, so that a job can find the servers of another job.
 _NAMESPACE = "feedline"
 # The supervisor runs on the head node, the only node that lives as long as the cluster.
-_HEAD_NODE_RESOURCE = {"node:__internal_head__": 0.001}
+_ON_HEAD_NODE = {HEAD_NODE_RESOURCE: 0.001}
 _CALL_TIMEOUT_SECONDS = 60.0
 
 # Keeps supervisors alive: Ray ends an actor that has no handle, and `Servers` holds only a name.
@@ -56,12 +56,18 @@ class Servers:
         _call(self.name, "choose", _validate_node(node), False)
 
     def wait(self, *nodes: str, timeout: float = 300.0) -> None:
-        """Wait until the servers on these nodes (default: all) are up. Raises if a start fails."""
+        """Wait until the servers on these nodes (default: all) are up. Raises if a start fails.
+
+        Idle servers are started again.
+        """
+        # A supervisor from release 0.1.0 has no `wake`, and no idle servers.
+        if any(state.idle for state in self.states()):
+            _call(self.name, "wake")
         ids = {node.id for name in nodes for node in live_nodes() if node.has_name(name)}
         deadline = time.monotonic() + timeout
         while True:
             states = [state for state in self.states() if state.node_id in ids or not nodes]
-            if not (down := [state for state in states if not state.address]):
+            if not (down := [state for state in states if not (state.address or state.idle)]):
                 return
             if failed := next((state for state in down if state.failed_to_start), None):
                 raise ServerError(f"The server on {failed.node_ip} does not start. {failed.error}")
@@ -101,6 +107,7 @@ def start(
     name: str = "feedline",
     detached: bool = False,
     timeout: float = 300.0,
+    idle_timeout: float | None = None,
 ) -> Servers:
     """Start servers on a running Ray cluster, and return once they are ready.
 
@@ -118,13 +125,16 @@ def start(
         name: The name of the group, for `find`.
         detached: Whether the servers outlive this Ray job.
         timeout: How many seconds to wait for the servers.
+        idle_timeout: After how many seconds without a client a server stops, so that Ray's
+            autoscaler can remove its node. By default 60 on nodes that the autoscaler has
+            started, and never on other nodes. One server always keeps running.
     """
     roots = [os.fspath(path) for path in ([root] if isinstance(root, str | os.PathLike) else root)]
     settings = {key.replace("-", "_"): value for key, value in (options or {}).items()}
     settings["root"] = [path if "://" in path else os.path.abspath(path) for path in roots]
     if nodes is not None and resource is not None:
         raise RecipeError("Choose the nodes either by name or by resource, not both.")
-    plan = Plan(settings, per, nodes is None, resource, cpus, port)
+    plan = Plan(settings, per, nodes is None, resource, cpus, port, idle_timeout=idle_timeout)
     _join_cluster()
     for node in [nodes] if isinstance(nodes, str) else nodes or ():
         plan.choose(_validate_node(node), True)
@@ -137,7 +147,7 @@ def start(
         namespace=_NAMESPACE,
         lifetime="detached" if detached else None,
         num_cpus=0,
-        resources=_HEAD_NODE_RESOURCE,
+        resources=_ON_HEAD_NODE,
         max_restarts=-1,
     )
     try:

@@ -5,7 +5,7 @@ Scripts read addresses from stdout, so the warnings that Ray prints there are se
 
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from feedline_protocol.errors import AccessError
+from feedline_protocol.errors import AccessError, ServerError, ServerUnavailableError
 from feedline_server.cli.common.inputs import split_assignments
 from feedline_server.cli.common.terminal import REPORT_VERSION, AsJson
 from feedline_server.net.auth import write_key
@@ -54,6 +54,14 @@ def start(
     ] = None,
     name: Name = "feedline",
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Startup timeout.")] = 300.0,
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Stop a server that has had no client for this long, so that its node can be "
+            "removed; inf for never. Default: 60 on autoscaled nodes.",
+        ),
+    ] = None,
 ) -> None:
     """Start servers, and print their addresses once they are ready."""
     options = dict(split_assignments("--option", "cache=8GB", option))
@@ -73,6 +81,7 @@ def start(
             name=name,
             detached=True,
             timeout=timeout,
+            idle_timeout=idle_timeout,
         )
         ready = servers.addresses()
     print(",".join(ready))
@@ -82,7 +91,12 @@ def start(
 def addresses(name: Name = "feedline", as_json: AsJson = False) -> None:
     """Print running servers' addresses for FEEDLINE_SERVER. --json adds nodes and failures."""
     with redirect_stdout(sys.stderr):
-        states = _find_servers(name).states()
+        servers = _find_servers(name)
+        # A loader keeps the printed list for good, so the list must include the idle servers.
+        if not as_json and (idle := [state.node_id for state in servers.states() if state.idle]):
+            with suppress(ServerError, ServerUnavailableError):
+                servers.wait(*idle)
+        states = servers.states()
     if as_json:
         print(json.dumps({"version": REPORT_VERSION, "servers": list(map(asdict, states))}))
     else:

@@ -5,13 +5,11 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from typer.testing import CliRunner
 
 from feedline import (
     AccessError,
@@ -21,10 +19,9 @@ from feedline import (
     ServerError,
     ServerUnavailableError,
 )
-from feedline_server.cli import app
 from support.images import write_learnable_folders
 from support.long_epoch import DEADLINE_SECONDS, LongEpoch, long_recipe
-from support.namespaces import assert_isolated
+from support.ray_environment import command, ray_environment
 from support.servers import FEEDLINE, eventually
 
 pytestmark = [
@@ -39,23 +36,7 @@ SMALL = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 
 @pytest.fixture(scope="module")
 def cluster():
-    assert_isolated()
-    # Without this file, Ray asks the clouds' metadata services even when it reports nothing.
-    (Path.home() / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
-        os.environ.update(
-            TMPDIR=short,
-            RAY_USAGE_STATS_ENABLED="0",
-            # Ray then takes loopback for its own address, and does not look for a route out.
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-            RAY_enable_worker_prestart="0",
-            RAY_prestart_worker_first_driver="0",
-            # On a busy machine, Ray must neither give up on slow processes nor kill any for memory.
-            RAY_raylet_start_wait_time_s=str(DEADLINE_SECONDS),
-            RAY_worker_register_timeout_seconds=str(DEADLINE_SECONDS),
-            RAY_agent_register_timeout_ms=str(1000 * DEADLINE_SECONDS),
-            RAY_memory_monitor_refresh_ms="0",
-        )
+    with ray_environment():
         import ray
         from ray.cluster_utils import Cluster
 
@@ -100,13 +81,6 @@ def server_processes(containing=""):
     return found
 
 
-def command(*arguments):
-    """Run `feedline ray` in this process, which has joined the cluster already."""
-    done = CliRunner().invoke(app, ["ray", *map(str, arguments)], catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout.strip()
-
-
 def test_every_sample_comes_once_while_servers_and_nodes_come_and_go(cluster, on_ray, photos):
     def on(node):
         return next((address for address in servers.addresses() if f"//{node}:" in address), None)
@@ -146,6 +120,20 @@ def test_every_sample_comes_once_while_servers_and_nodes_come_and_go(cluster, on
     assert not list(Path(os.environ["TMPDIR"]).glob("feedline-*/server.key"))
 
 
+def test_an_unused_server_stops_and_returns_for_the_next_loader(on_ray, photos):
+    options = {"device": "cpu"}
+    with on_ray.start(photos, options=options, idle_timeout=2) as servers:
+        (head,) = (state for state in servers.states() if state.node_ip == HEAD)
+        eventually(lambda: len(server_processes()) == 1, DEADLINE_SECONDS)
+        assert servers.addresses() == [head.address]
+        assert [state.node_ip for state in servers.states() if state.idle] == [SECOND]
+        with Loader(long_recipe(photos), servers, timeout=DEADLINE_SECONDS) as loader:
+            epoch = LongEpoch(loader)
+            epoch.until(lambda: len(servers.addresses()) == 2)
+            epoch.until_served_by(*servers.addresses())
+            assert not any(state.idle or state.failures for state in servers.states())
+
+
 def test_the_commands_run_a_server_for_each_gpu(on_ray, photos, tmp_path):
     flags = ["--per", "gpu", "--port", "5600", "--option", "device=auto", "--option", "cache=1MB"]
     starting = [*FEEDLINE, "ray", "start", "--root", photos, *flags]
@@ -169,6 +157,7 @@ def test_what_cannot_work_is_refused_with_the_reason(on_ray, photos):
         ({"resource": "disks"}, "has the resource disks"),
         ({"nodes": [HEAD], "per": "gpu"}, "GPU"),
         ({"options": {"bind": "ipc://x"}}, "Use port="),
+        ({"idle_timeout": 0}, "more than 0 seconds"),
         ({"per": "core"}, "'node' or 'gpu'"),
     ]:
         with pytest.raises(RecipeError, match=reason):
