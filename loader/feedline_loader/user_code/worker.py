@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline_loader.storage.open_files import count_open_files
+from feedline_loader.open_files import count_open_files
 from feedline_loader.user_code.buffers import Buffer
 from feedline_loader.user_code.commands import Done, Run, receive, send
 from feedline_loader.user_code.seeding import Seeder

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from feedline_loader.cores import cgroup_folders
-from feedline_loader.storage.open_files import count_open_files
+from feedline_loader.open_files import count_open_files
 from feedline_loader.threads import max_storage_threads, spare_threads, thread_limit_error
 from feedline_protocol.errors import LimitError
 from feedline_server.monitoring.memory import free_bytes

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.open_files import OpenFile, may_keep_more
 from feedline_loader.sources.shards import blocks
 from feedline_loader.sources.shards.find import raise_if_changed, read_error
 from feedline_loader.sources.shards.index import ShardIndex
@@ -16,7 +17,6 @@ from feedline_loader.sources.shards.unpacked import MARK_INTERVAL_SECONDS
 from feedline_loader.storage.buffers import borrow_buffer
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
-from feedline_loader.storage.open_files import OpenFile, may_keep_more
 from feedline_loader.storage.spans import SpanRows, read_spans
 from feedline_protocol.errors import LimitError
 from feedline_protocol.keyed import Ids

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.open_files import OpenFile
 from feedline_loader.sources.base import short_digest
 from feedline_loader.sources.shards.find import Shard, ShardList, read_error
 from feedline_loader.sources.shards.format import HEAD_BYTES
 from feedline_loader.sources.shards.unpacked import UnpackedCopy, content_of
 from feedline_loader.storage.index_cache import Arrays
 from feedline_loader.storage.object_store.urls import is_url
-from feedline_loader.storage.open_files import OpenFile
 from feedline_protocol.keyed import Ids
 
 _PROGRESS_INTERVAL_SECONDS = 0.1

@@ -18,10 +18,10 @@ from typing import IO
 
 import xxhash
 
+from feedline_loader.open_files import OpenFile
 from feedline_loader.sources.shards.compression import BrokenStreamError, unpack
 from feedline_loader.sources.shards.find import Shard, ShardList, raise_if_changed, read_error
 from feedline_loader.storage.cache_files import atomic_write, build_lock, temporary_file
-from feedline_loader.storage.open_files import OpenFile
 from feedline_protocol.errors import LimitError, SourceError
 
 MARK_INTERVAL_SECONDS = 60

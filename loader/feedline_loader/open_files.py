@@ -1,4 +1,4 @@
-"""Files that sources keep open, which together take at most a quarter of the open-file limit."""
+"""Counting open files. Those that sources keep open take at most a quarter of the limit."""
 
 import os
 import resource
