@@ -121,21 +121,26 @@ class DiskCache:
 class _EpochDetector:
     """Tells from a sample of the missed keys when a whole epoch has passed.
 
-    An epoch reads a key once, so a whole epoch lies between the key's first and third miss.
+    An epoch reads a key once, so a whole epoch lies between the key's first and third miss. The
+    three must be spread out, because two jobs with the same seed miss each key in quick succession.
     """
 
     def __init__(self) -> None:
-        self._miss_times: dict[str, list[int]] = {}
+        self._sampled: dict[str, tuple[int, list[int]]] = {}
+        """For each key, the time of its first miss, and the value of `_misses` at every miss."""
         self._misses = self._next_sampled = 0
 
     def record_miss(self, key: str) -> int | None:
         """A time in nanoseconds since which a whole epoch has passed, if one is known."""
         self._misses += 1
-        if times := self._miss_times.get(key):
-            times.append(time.time_ns())
-            return times[0] if len(times) >= 3 else None
-        if self._misses >= self._next_sampled:
-            self._miss_times[key] = [time.time_ns()]
+        if key in self._sampled:
+            first_ns, counts = self._sampled[key]
+            margin = (self._misses - counts[0]) / 4
+            if any(counts[0] + margin < count < self._misses - margin for count in counts):
+                return first_ns
+            counts.append(self._misses)
+        elif self._misses >= self._next_sampled:
+            self._sampled[key] = time.time_ns(), [self._misses]
             # Growing gaps keep the sample at a few hundred keys, however large the data set is.
             self._next_sampled = self._misses * 17 // 16
         return None

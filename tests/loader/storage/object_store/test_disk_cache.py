@@ -8,17 +8,18 @@ ENTRIES = 100
 ROOM = ENTRIES * 4096
 
 
-def hit_rates(cache, data_set, count, epochs):
-    """Reads `count` keys in a new order each epoch."""
+def hit_rates(cache, data_set, count, epochs, jobs=1):
+    """Reads `count` keys in a new order each epoch. All `jobs` read in the same order."""
     keys, rates = [f"{data_set}/{number}" for number in range(count)], []
     for epoch in range(epochs):
         random.Random(epoch).shuffle(keys)
         misses = 0
         for key in keys:
-            if cache.get(key) is None:
-                cache.put(key, "v", b"content")
-                misses += 1
-        rates.append((count - misses) / count)
+            for _ in range(jobs):
+                if cache.get(key) is None:
+                    cache.put(key, "v", b"content")
+                    misses += 1
+        rates.append(1 - misses / (jobs * count))
     return rates
 
 
@@ -28,10 +29,15 @@ def test_the_hit_rate_is_the_share_of_the_data_that_fits(share, tmp_path):
     assert rates == [0] + [share] * 6
 
 
-def test_a_new_data_set_replaces_one_that_is_no_longer_read(tmp_path):
+def test_two_jobs_with_the_same_seed_evict_nothing_that_they_use(tmp_path):
+    assert hit_rates(DiskCache(tmp_path, ROOM), "a", 2 * ENTRIES, 4, jobs=2)[1:] == [0.5] * 3
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_new_data_set_replaces_one_that_is_no_longer_read(jobs, tmp_path):
     cache = DiskCache(tmp_path, ROOM)
     hit_rates(cache, "old", 2 * ENTRIES, 2)
-    assert hit_rates(cache, "new", 2 * ENTRIES, 5)[-1] == 0.5
+    assert hit_rates(cache, "new", 2 * ENTRIES, 5, jobs)[-1] == 0.5
     assert hit_rates(DiskCache(tmp_path, ROOM), "after a restart", 2 * ENTRIES, 2) == [0, 0.5]
 
 
