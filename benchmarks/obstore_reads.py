@@ -1,12 +1,14 @@
 """Makes a server read whole S3 objects with obstore, for `object_storage.py --obstore`."""
 
 import asyncio
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from obstore.store import S3Store
 
+from feedline_loader.batch import reading
 from feedline_loader.sources.files import reader
 from feedline_loader.storage.object_store.driver import GetResponse, ObjectInfo
 from feedline_loader.storage.object_store.s3 import S3Driver
@@ -35,6 +37,11 @@ def use_threads() -> None:
     S3Driver.get = get
 
 
+def use_whole_batches() -> None:
+    """Stop the server from splitting a slow batch among threads. This alone uses no obstore."""
+    reading._SLOW_SECONDS_PER_SAMPLE = math.inf
+
+
 def use_asyncio() -> None:
     """Send all of a batch's requests at once, without the server's threads, retries or checks."""
 
@@ -47,4 +54,6 @@ def use_asyncio() -> None:
         for row, response in zip(rows, asyncio.run(send(keys)), strict=True):
             contents[row] = memoryview(response.bytes())
 
+    # A split batch would start an event loop for every image.
+    use_whole_batches()
     reader._read_rows = read_rows
