@@ -46,6 +46,7 @@ def only_loopback(endpoint):
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
         "STORAGE_EMULATOR_HOST": endpoint,
         "FSSPEC_CONFIG_DIR": os.devnull,
         "FSSPEC_GS_TOKEN": "anon",

@@ -1,6 +1,5 @@
 """Reading over TLS from rclone's S3 server, which verifies signatures. The emulator does not."""
 
-import shutil
 import subprocess
 
 import pytest
@@ -13,7 +12,10 @@ from support.buckets import only_loopback, opened_in, rclone_server
 from support.file_sources import column, touch
 from support.tfrecords import numbered, write_shards
 
-pytestmark = pytest.mark.skipif(not shutil.which("rclone"), reason="rclone is not installed")
+pytestmark = pytest.mark.skipif(
+    "s3" not in subprocess.getoutput("rclone serve --help").split(),
+    reason="needs rclone 1.65 or later",
+)
 
 NAMES = ["cat/a b+c%20.jpg", "cat/é?versionId=1#2.jpg", "dog/x::y~(1)*'&.png"]
 CERTIFICATE = (
