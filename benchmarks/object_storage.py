@@ -6,8 +6,7 @@ folder, with the disk cache off. Feedline has one core, and the store and its re
 as they would be on another machine.
 
 `--against` and `--obstore` add other servers to those rounds: that of another checkout, and two
-that read with obstore (`pip install obstore`). One of those two does not split batches among
-threads, so a last server does the same without obstore.
+that read with obstore (`pip install obstore`), on threads and with asyncio.
 
 The same photos are then read as WebDataset and TFRecord shards, for whole epochs, with and without
 a shuffle window. The relay counts the requests and the bytes.
@@ -241,13 +240,8 @@ def server_preludes(obstore: bool, checkout: Path | None) -> dict[str, str]:
     if checkout:
         packages = [str(checkout / name) for name in ("protocol", "loader", "server", "clients")]
         preludes[f"bucket, {checkout}"] = f"import sys; sys.path[:0] = {packages!r}"
-    forms = {
-        "obstore (threads)": "threads",
-        "obstore (asyncio, whole batches)": "asyncio",
-        "no obstore, whole batches": "whole_batches",
-    }
-    for name, form in forms.items() if obstore else ():
-        preludes[f"bucket, {name}"] = (
+    for form in ("threads", "asyncio") if obstore else ():
+        preludes[f"bucket, obstore ({form})"] = (
             f"import sys; sys.path.append({str(Path(__file__).parent)!r}); "
             f"import obstore_reads; obstore_reads.use_{form}()"
         )

@@ -37,11 +37,6 @@ def use_threads() -> None:
     S3Driver.get = get
 
 
-def use_whole_batches() -> None:
-    """Stop the server from splitting a slow batch among threads. This alone uses no obstore."""
-    reading._SLOW_SECONDS_PER_SAMPLE = math.inf
-
-
 def use_asyncio() -> None:
     """Send all of a batch's requests at once, without the server's threads, retries or checks."""
 
@@ -55,5 +50,5 @@ def use_asyncio() -> None:
             contents[row] = memoryview(response.bytes())
 
     # A split batch would start an event loop for every image.
-    use_whole_batches()
+    reading._SLOW_SECONDS_PER_SAMPLE = math.inf
     reader._read_rows = read_rows

@@ -93,6 +93,7 @@ class AdaptiveReader:
         """The rows, and the seconds per sample that the thread slept while reading them.
 
         Large files in the page cache take long too, but more threads would only use more memory.
+        Nor would they help with a bucket, whose requests already run on a pool of threads.
         """
         with timer or StorageTimer() as timer:
             rows = self._source.read(ids, self._columns)

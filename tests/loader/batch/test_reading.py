@@ -1,12 +1,17 @@
+import time
+from collections import defaultdict
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from feedline_loader.batch.builder import BatchBuilder
+from feedline_loader.batch.reading import AdaptiveReader
 from feedline_loader.engines.cpu.engine import TunedEngine
 from feedline_loader.limits import DataLimits
+from feedline_loader.sources.base import Rows
 from feedline_loader.storage import spans
+from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_protocol import ops
 from feedline_protocol.recipe import Field, Recipe
 from feedline_protocol.sources import Items
@@ -45,3 +50,16 @@ def test_only_the_substitutes_are_read_again(tmp_path, monkeypatch, has_extensio
     assert batch.columns["label"].tolist() == batch.ids.tolist()
     for id, image in zip(batch.ids.tolist(), batch.columns["image"], strict=True):
         assert np.array_equal(image, picture(id, 8, 8))
+
+
+@pytest.mark.parametrize(("run", "is_split"), [(map, True), (map_concurrently, False)])
+def test_a_slow_batch_is_split_unless_the_source_reads_concurrently(run, is_split):
+    def read(ids, columns):
+        list(run(time.sleep, [0.3, 0]))
+        return Rows({"id": ids})
+
+    source, ids = Mock(runs_code=False, read=Mock(wraps=read)), np.arange(64)
+    reader = AdaptiveReader(source, ["id"])
+    for _ in range(2):
+        assert reader.read(ids, None, defaultdict(float)).columns["id"].tolist() == ids.tolist()
+    assert (source.read.call_count > 2) == is_split
