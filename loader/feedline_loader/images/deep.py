@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageFile
@@ -21,8 +22,6 @@ _JPEG2000_SIZE_MARKER, _JPEG2000_DEPTH_OFFSET = b"\xff\x4f\xff\x51", 42
 
 def read_deep(file: ImageFile.ImageFile, data: bytes) -> StoredImage | None:
     """The values of a PNG, PNM or JPEG 2000 that Pillow has opened. None if it is not deep."""
-    import imagecodecs  # Imported here so that a server starts sooner.
-
     values: Any
     if file.format == "PNG" and data[_PNG_BITS_OFFSET] == 16:
         # Pillow must load the file in any case, to find an orientation after the pixels.

@@ -84,9 +84,14 @@ def convert_to_pnm(
     conversion: Conversion = DEFAULT_CONVERSION,
 ) -> Converted:
     """Decode the first frame, and return it as an uncompressed PNM file."""
+    if is_tiff := detect_format(data) == "TIFF":
+        # Most servers never need tifffile. Outside `try`, so a failed import is not a bad sample.
+        from feedline_loader.images.tiff import read_tiff
     try:
-        image, loss = _decode(data, channels, exif, max_pixels, conversion)
-    except (SampleError, MemoryError, ImportError):
+        wants_bands = conversion.bands is not None
+        stored = read_tiff(data, max_pixels, wants_bands=wants_bands) if is_tiff else None
+        image, loss = _decode(data, stored, channels, exif, max_pixels, conversion)
+    except (SampleError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise undecodable_error(data) from None
@@ -106,13 +111,14 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def _decode(
-    data: bytes, channels: int, exif: bool, max_pixels: int, conversion: Conversion
+    data: bytes,
+    stored: StoredImage | None,
+    channels: int,
+    exif: bool,
+    max_pixels: int,
+    conversion: Conversion,
 ) -> tuple[Image.Image, str | None]:
-    stored = None
-    if detect_format(data) == "TIFF":
-        from feedline_loader.images.tiff import read_tiff  # Most servers never need tifffile.
-
-        stored = read_tiff(data, max_pixels, wants_bands=conversion.bands is not None)
+    """Pillow decodes `data`, unless its values are given as `stored`."""
     if stored is None:
         image, stored, transpose = _load(data, exif, max_pixels)
         if stored is None and conversion.bands is not None:

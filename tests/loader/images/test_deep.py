@@ -1,6 +1,7 @@
 """Deep, floating-point, many-band and transparent images, written by tifffile and Pillow."""
 
 import io
+import sys
 import warnings
 import zlib
 
@@ -187,6 +188,18 @@ def test_a_tiff_that_cannot_be_read_gives_the_real_reason():
     for data in EIGHT_BANDS.values():
         with pytest.raises(SampleError, match="4,800 values in all its bands"):
             decode(data, max_pixels=600, bands=[0])
+
+
+def test_a_missing_codec_is_a_bad_sample_but_a_missing_library_is_not(monkeypatch):
+    data = tiff(unit(RGB))
+    with tifffile.TiffFile(file := io.BytesIO(data)) as opened:
+        # imagecodecs is built without this codec, and raises an ImportError for it.
+        opened.pages.first.tags["Compression"].overwrite(int(tifffile.COMPRESSION.JETRAW))
+    with pytest.raises(SampleError, match="jetraw"):
+        decode(file.getvalue())
+    monkeypatch.setitem(sys.modules, "feedline_loader.images.tiff", None)
+    with pytest.raises(ImportError):
+        decode(data)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
