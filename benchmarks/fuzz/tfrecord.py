@@ -113,32 +113,43 @@ def random_image(rng: random.Random) -> bytes:
 
 
 def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
-    keys, data = rng.choice((None, KEYS)), mutate(random_image(rng), rng)
+    keys, image = rng.choice((None, KEYS)), mutate(random_image(rng), rng)
+    parts = [image, image]
     if keys:  # Mutate before framing, so that the checksums hold and the parser is reached.
-        data = frame_record(mutate(encode_example({"image": data, "a": random_value(rng)}), rng))
-    path.write_bytes(data)
+        first = random_value(rng)
+        # Numbers of one count and type are stacked, so often give the second record such values.
+        second = rng.choice((first[::-1], random_value(rng)))
+        examples = [encode_example({"image": image, "a": each}) for each in (first, second)]
+        parts = [frame_record(rng.choice((each, mutate(each, rng)))) for each in examples]
+    path.write_bytes(data := b"".join(parts))
     odd = (-(2**63), -1, 0, 1, 15, rng.randrange(len(data) + 2), 2**63 - 1)
-    extents = [(0, len(data)), rng.choice(((0, len(data)), (rng.choice(odd), rng.choice(odd))))]
-    rng.shuffle(extents)
-    checksum = int.from_bytes(data[-4:], "little")
+    extents = [(0, len(parts[0])), (len(parts[0]), len(parts[1]))]
+    files = [bytes(path), bytes(path)]
+    if rng.random() < 0.5:
+        extents[rng.randrange(2)] = (rng.choice(odd), rng.choice(odd))
+    if rng.random() < 0.3:
+        files[rng.randrange(2)] = rng.choice((bytes(path) + b"\0", b"", bytes(path.parent)))
+    checksums = [int.from_bytes(part[-4:], "little") for part in parts]
+    capacity = rng.choice((0, len(data) + rng.randrange(64), *[3 * len(data)] * 2))
     columns, unread, _ = native.read_into(
-        np.empty(rng.choice((0, len(data) + rng.randrange(64), 3 * len(data))), np.uint8).data,
+        np.empty(capacity, np.uint8).data,
         np.zeros((len(keys or [None]), 2, 2), np.int64),
-        (bytes(path), rng.choice((bytes(path), bytes(path) + b"\0", b"", bytes(path.parent)))),
-        np.array([(*extent, checksum) for extent in extents]),
+        tuple(files),
+        np.column_stack([extents, checksums]),
         keys,
         (bytes(path.parent) + b"/",),
         *(sys.maxsize, sys.maxsize),
     )
+    is_stacked = not all(isinstance(each, list) for each in columns)
     columns = [each if isinstance(each, list) else each.reshape(2, -1) for each in columns]
     for row in {0, 1} - set(unread):
         values, (offset, length) = [column[row] for column in columns], extents[row]
         if keys:
-            expected = protobuf_values(memoryview(data)[12:-4], keys)
+            expected = protobuf_values(memoryview(parts[row])[12:-4], keys)
         else:
             expected = [data[offset:][: len(data) if length < 0 else length]]
         assert comparable(values) == comparable(expected), data
-    return f"batches of spans with {len(unread)} of 2 unread"
+    return f"batches of spans with {len(unread)} of 2 unread{', stacked' if is_stacked else ''}"
 
 
 def fuzz(native: Any, seed: int, seconds: float) -> None:
