@@ -91,7 +91,8 @@ def serve(
             closing(Endpoint(options, loop, link.assignment if link else None))
         )
         listener, warnings = None, tuple[str, ...]()
-        if options.cache > (spare := max(0, spare_bytes(cgroup_folders("memory")))):
+        spare = max(0, spare_bytes(cgroup_folders("memory")))
+        if engine.cache is not None and options.cache > spare:
             warnings += (
                 f"--cache is {options.cache:,} bytes, but this machine or container has only "
                 f"{spare:,} to spare, so the server may be killed as the cache fills. "

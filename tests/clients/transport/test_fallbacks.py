@@ -75,7 +75,8 @@ def test_each_fallback_warns_once_for_all_loaders_and_restarts(
 ):
     change_server(NO_KERNEL, BROKEN_GPU, NO_MEMFD)
     monkeypatch.setenv("FEEDLINE_THREADS", "1")
-    options = {"cache": "1MB", "hw_decoder_load": 0.9, "bind": "tcp://127.0.0.1:*"}
+    # An ignored cache takes no memory, so its size causes no second warning.
+    options = {"cache": "1000TB", "hw_decoder_load": 0.9, "bind": "tcp://127.0.0.1:*"}
     others = psutil.Process().children()
     with Loader(recipe, server_options=options) as first, Loader(recipe) as second:
         assert_one_each(
