@@ -11,7 +11,8 @@ import feedline
 recipe = feedline.presets.imagenet_train(".", batch_size=8)
 # Keeping the batches keeps their shared memory, which then counts towards the server's limit.
 kept = []
-with feedline.Loader(recipe, timeout=300) as loader:
+# The default prefetch grows with the server's cores, and could finish the epoch before a kill.
+with feedline.Loader(recipe, prefetch=4, timeout=300) as loader:
     for number, batch in enumerate(loader):
         if number in (8, 32):
             sys.stdin.readline()
