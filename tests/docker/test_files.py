@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import pytest
+from msgspec import toml
 
 from feedline_server.cli.config import VARIABLES, read_settings
 from feedline_server.net.endpoint import is_loopback
@@ -121,6 +122,19 @@ def test_the_script_for_a_real_engine_has_the_manuals_commands():
     commands = re.findall(r"(?m)^(?:docker compose|export COMPOSE_FILE)[^#\n]*", MANUAL)
     assert len(commands) > 5
     assert [each for each in commands if "gpu" not in each and each.strip() not in script] == []
+
+
+def test_the_build_gets_every_module():
+    """The tests run on an editable install, which also finds modules that a wheel would lack."""
+    project = toml.decode((REPOSITORY / "pyproject.toml").read_text())
+    folders = project["tool"]["setuptools"]["packages"]["find"]["where"]
+    copies = re.findall(r"(?m)^COPY (?!--from)(.*) \S+$", (DOCKER / "Dockerfile").read_text())
+    copied = set(" ".join(copies).split())
+    assert copied == set(re.findall(r"(?m)^!(.*)", (REPOSITORY / ".dockerignore").read_text()))
+    assert copied >= set(folders)
+    assert all((REPOSITORY / name).exists() for name in copied)
+    packages = {file.parent for name in folders for file in (REPOSITORY / name).rglob("*.py")}
+    assert [each for each in packages if not (each / "__init__.py").exists()] == []
 
 
 @pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not installed")

@@ -64,6 +64,12 @@ def test_without_the_server_extra_it_says_what_to_install():
     assert "simplejpeg" in findings["Libraries"]["detail"]
 
 
+def test_a_client_only_install_says_which_extra_its_command_needs():
+    result = run_without("nvidia PIL typer", "serve")
+    assert result.returncode == 2
+    assert 'pip install ".[server]"' in result.stderr
+
+
 def test_check_needs_no_dali(photos):
     assert "0 bad of 24 samples" in run_without("nvidia", "check", photos).stdout
 
