@@ -18,6 +18,8 @@ from support.file_sources import column, open_local, touch
 from support.parquet_files import write_blobs, write_table
 
 PATHS = ["b/1.jpg", "a/猫.jpg", "b/3.jpg"]
+# `.ci/installs lowest` runs these tests with a pyarrow that cannot write string views.
+TEXT = pa.string_view() if int(pa.__version__.split(".")[0]) >= 21 else pa.string()
 
 
 def contents(source, name="image"):
@@ -97,7 +99,7 @@ def test_every_type_reads_as_pyarrow_reads_it(data, options):
         "image": [b"a", b"", None, b"a"],
         "large": pa.array([b"a", None, b"c", b"d"], pa.large_binary()),
         "fixed": pa.array([b"ab", b"cd", None, b"ef"], pa.binary(2)),
-        "text": pa.array(["é", "", None, "007"], pa.string_view()),
+        "text": pa.array(["é", "", None, "007"], TEXT),
         "category": pa.array(["x", None, "y", "x"]).dictionary_encode(),
         "flag": [True, None, False, True],
         "big": pa.array([2**64 - 1, 0, None, 2], pa.uint64()),
