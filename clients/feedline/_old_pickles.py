@@ -35,6 +35,7 @@ _OLD_ATTRIBUTES = {
     "_closer", "_connection", "_data", "_feed", "_fields_are_known", "_first_recipe",
     "_given_ranks", "_keeps_place", "_known_order", "_outdated", "_peers", "_process", "_progress",
     "_ranks", "_size", "_starting", "_tally", "_target", "_user_sampler",
+    "_ended_short", "_looks_in_a_row", "_start", "trained",  # Only in TensorFlow's loader.
 }  # fmt: skip
 
 
@@ -63,6 +64,8 @@ def restore_old_loader(loader: Any, state: dict[str, Any]) -> None:
     vars(loader).update({name: state[name] for name in state.keys() - _OLD_ATTRIBUTES})
 
     position = Pass(progress.place, progress.place, progress.steps, progress._history)
+    if state.get("trained") not in (None, progress.steps):  # Keras had prefetched further.
+        position = position.position_after(state["trained"])
     if progress._pending is None:  # A loop had begun, so the next loop runs a new epoch.
         loader._tracker.continue_from(position, Cursor.start_of(progress.place.epoch + 1))
     elif progress.steps or progress.place != Cursor.start_of(0):

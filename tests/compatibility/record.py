@@ -228,14 +228,15 @@ def write_pickled_batch(server):
         write("batch.pickle", pickle.dumps(next(iter(loader))))
 
 
+def made(name, kind=Loader, **options):
+    # A loader stores its working folder. Keep this machine's path out of the pickle.
+    with mock.patch("os.getcwd", return_value="/proc/self/cwd"):
+        return kind(RECIPES[name], server_options={"device": "cpu"}, **options)
+
+
 def write_pickled_loaders():
     """Loaders at several positions, and what each gave once it was unpickled."""
     import feedline.torch
-
-    def made(name, kind=Loader, **options):
-        # A loader stores its working folder. Keep this machine's path out of the pickle.
-        with mock.patch("os.getcwd", return_value="/proc/self/cwd"):
-            return kind(RECIPES[name], server_options={"device": "cpu"}, **options)
 
     loaders = {
         "unused": made("labels", rank=1, world_size=2, repeat=2),
@@ -254,6 +255,33 @@ def write_pickled_loaders():
         with pickle.loads(stored) as copy:
             write_json(f"loaders/{name}.json", describe_loader(copy))
         loader.close()
+
+
+def write_pickled_torch_views():
+    import feedline.torch
+
+    loader = made("labels", feedline.torch.Loader)
+    write("loaders/torch_views.pickle", pickle.dumps((loader.dataset, loader.sampler)))
+
+
+def write_pickled_keras_loader():
+    """The loader of a data set that `fit` has read ahead of, and its state once unpickled."""
+    import keras
+
+    from feedline.tensorflow import LoaderState, dataset
+
+    data = made("labels", dataset, output=("label", "label"))
+
+    def save(step, logs):
+        if step == 1:
+            write("loaders/keras.pickle", pickle.dumps(data.loader))
+
+    model = keras.Sequential([keras.Input(()), keras.layers.Reshape((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    saver = keras.callbacks.LambdaCallback(on_train_batch_end=save)
+    model.fit(data.prefetch(2), callbacks=[LoaderState(data), saver], shuffle=False, verbose=0)
+    with data.loader, pickle.loads(Path("loaders/keras.pickle").read_bytes()) as copy:
+        write_json("loaders/keras.json", copy.state_dict())
 
 
 def record(folder):
@@ -276,6 +304,8 @@ def record(folder):
         write_states(server.address)
         write_pickled_batch(server.address)
     write_pickled_loaders()
+    write_pickled_torch_views()
+    write_pickled_keras_loader()
     modules = {name: interface.describe_module(name) for name in interface.public_modules()}
     write_json("modules.json", modules)
     write_json("commands.json", interface.describe_commands())

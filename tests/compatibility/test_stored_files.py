@@ -100,6 +100,23 @@ def test_a_pickled_loader_goes_on_from_its_position(release, address, name):
         assert describe_loader(loader) == read_json(release / "loaders" / f"{name}.json")
 
 
+@pytest.mark.slow
+def test_a_pickled_torch_dataset_and_sampler_open(release, address):
+    dataset, sampler = pickle.loads((release / "loaders" / "torch_views.pickle").read_bytes())
+    with dataset._loader as loader:
+        loader._options = dataclasses.replace(loader._options, addresses=(address,))
+        assert (len(dataset), len(sampler), dataset[11]["label"]) == (12, 12, 1)
+
+
+@pytest.mark.slow
+def test_a_loader_pickled_during_fit_has_the_state_of_its_release(release, address):
+    with pickle.loads((release / "loaders" / "keras.pickle").read_bytes()) as loader:
+        loader._options = dataclasses.replace(loader._options, addresses=(address,))
+        state, expected = loader.state_dict(), read_json(release / "loaders" / "keras.json")
+        assert (state["epoch"], state["used"]) == (expected["epoch"], expected["used"])
+        assert len(list(loader)) == 6
+
+
 def test_keys_make_an_encrypted_connection(release, configured):
     key = release / "keys" / "client.key"
     with Loader("labels", configured, key=key, shared_memory=False) as loader:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 import weakref
+from collections import namedtuple
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,8 @@ from feedline_protocol.errors import FeedlineError, RecipeError, StateError
 THREAD_EXIT_SECONDS = 0.1
 _exiting = threading.Event()
 _active_loaders: "weakref.WeakSet[DatasetLoader]" = weakref.WeakSet()
+# Loaders that release 0.1.0 pickled name this class.
+_Start = namedtuple("_Start", "steps place is_keras_probe")
 
 
 class DatasetLoader(KerasLoader):

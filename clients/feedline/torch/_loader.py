@@ -1,5 +1,6 @@
 """A replacement for `torch.utils.data.DataLoader`."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,9 @@ from feedline.torch._upload import PendingUpload, Uploader
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.recipe import Recipe
+
+# A `loader.dataset` or `loader.sampler` that release 0.1.0 pickled names its class in that module.
+sys.modules["feedline.torch._views"] = sys.modules[__name__]
 
 
 @dataclass(frozen=True)
