@@ -71,6 +71,10 @@ USES_CRC static uint32_t crc_of_parts(const uint8_t *data, size_t part) {
     uint64_t first = UINT32_MAX, second = 0, third = 0, folded = 0;
     Lane lanes[4] = {0};
     for (size_t done = 0; done < part; done += STEP_BYTES) {
+        /* The batch's next record is copied to just after this one. A prefetch cannot fault. */
+        const uintptr_t next = (uintptr_t)data + PARTS * (part + done);
+        __builtin_prefetch((void *)next, 1, 2);
+        __builtin_prefetch((void *)(next + PARTS * STEP_BYTES / 2), 1, 2);
         fold(lanes, data + 3 * part + FOLDED_PARTS * done);
         for (int word = 0; word < STEP_BYTES; word += 8) {
             first = add_word(first, word_at(data + done + word));
