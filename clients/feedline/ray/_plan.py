@@ -13,6 +13,8 @@ from feedline_protocol.errors import RecipeError
 # The server options that the plan sets itself, and what to use instead.
 _RESERVED_OPTIONS = {"bind": "port=", "keys": "the generated key", "insecure": "insecure="}
 _DEFAULT_IDLE_SECONDS = 60.0
+# Nodes that KubeRay or version 2 of Ray's autoscaler starts have this label.
+_AUTOSCALED_LABEL = "ray.io/node-group"
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"
 
@@ -22,13 +24,16 @@ class Node(NamedTuple):
     ip: str
     hostname: str
     resources: Mapping[str, float]
+    labels: Mapping[str, str]
 
     def has_name(self, name: str) -> bool:
         return name in (self.id, self.ip, self.hostname)
 
 
 def live_nodes() -> list[Node]:
-    fields = itemgetter("NodeID", "NodeManagerAddress", "NodeManagerHostname", "Resources")
+    fields = itemgetter(
+        "NodeID", "NodeManagerAddress", "NodeManagerHostname", "Resources", "Labels"
+    )
     return [Node(*fields(entry)) for entry in ray.nodes() if entry["Alive"]]
 
 
@@ -57,9 +62,9 @@ class Plan:
             raise RecipeError(
                 f"cpus must be 0 or more and port 0 to 65535, but are {self.cpus} and {self.port}."
             )
-        if self.idle_timeout is not None and not self.idle_timeout > 0:
+        if self.idle_timeout is not None and not self.idle_timeout >= 1:
             raise RecipeError(
-                f"idle_timeout must be more than 0 seconds, but is {self.idle_timeout}. "
+                f"idle_timeout must be at least 1 second, but is {self.idle_timeout}. "
                 "To keep unused servers running, pass infinity."
             )
         for name in self.options.keys() & _RESERVED_OPTIONS:
@@ -80,12 +85,13 @@ class Plan:
             return 0
         return int(node.resources.get("GPU", 0)) if self.per == "gpu" else 1
 
-    def idle_seconds(self, node: Node, is_autoscaled: bool) -> float:
+    def idle_seconds(self, node: Node) -> float:
         """How long the node's servers keep running without a client."""
         # The head never leaves, and no other node could replace one that was chosen by name.
         if HEAD_NODE_RESOURCE in node.resources or any(map(node.has_name, self.choices)):
             return math.inf
-        return self.idle_timeout or (_DEFAULT_IDLE_SECONDS if is_autoscaled else math.inf)
+        default = _DEFAULT_IDLE_SECONDS if _AUTOSCALED_LABEL in node.labels else math.inf
+        return self.idle_timeout or default
 
     def flags(self, node: Node, index: int) -> list[str]:
         """The `feedline serve` flags of the node's server with this index."""

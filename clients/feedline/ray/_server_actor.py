@@ -9,7 +9,6 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from feedline._transport.query import fetch_status
 from feedline_protocol.errors import FeedlineError, ServerError
@@ -27,13 +26,6 @@ ctypes.CDLL(None).prctl(1, ctypes.c_ulong(9))
 if os.getppid() == int(sys.argv[1]):
     os.execv(sys.executable, [sys.executable, "-m", "feedline_server", "serve", *sys.argv[2:]])
 """
-
-
-class Report(NamedTuple):
-    clients: int | None
-    """How many loaders are connected, or None if the server does not answer."""
-    is_autoscaled: bool
-    """Whether Ray's autoscaler started this node."""
 
 
 class ServerActor:
@@ -67,13 +59,13 @@ class ServerActor:
         if self._process.poll() is not None:
             raise self._exit_error()
 
-    def report(self, address: str, key: ClientKey | None) -> Report:
+    def count_clients(self, address: str, key: ClientKey | None) -> int | None:
+        """Return None if the server does not answer, and raise if it has ended."""
         self.check()
         try:
-            clients = len(fetch_status(address, key, _STATUS_TIMEOUT_SECONDS)["clients"])
+            return len(fetch_status(address, key, _STATUS_TIMEOUT_SECONDS)["clients"])
         except FeedlineError:
-            clients = None
-        return Report(clients, is_autoscaled="RAY_NODE_TYPE_NAME" in os.environ)
+            return None
 
     def stop(self) -> None:
         """Stop the server, which first answers its open requests within its --drain-timeout."""

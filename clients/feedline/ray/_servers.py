@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,11 +38,14 @@ class Servers:
     key: ClientKey | None = field(repr=False)
 
     def addresses(self) -> list[str]:
-        """The addresses of the servers that are up now."""
-        return [state.address for state in self.states() if state.address]
+        """The addresses of the servers that are up now. Idle servers are started again."""
+        return [state.address for state in _call(self.name, "states") if state.address]
 
     def states(self) -> list[ServerState]:
         """The state of every server in the group, whether it is up or not."""
+        # A supervisor from release 0.1.0 refuses the argument, and has no idle servers to wake.
+        with suppress(ServerUnavailableError):
+            return list(_call(self.name, "states", False))
         return list(_call(self.name, "states"))
 
     def add(self, node: str) -> None:
@@ -60,14 +64,13 @@ class Servers:
 
         Idle servers are started again.
         """
-        # A supervisor from release 0.1.0 has no `wake`, and no idle servers.
-        if any(state.idle for state in self.states()):
-            _call(self.name, "wake")
         ids = {node.id for name in nodes for node in live_nodes() if node.has_name(name)}
         deadline = time.monotonic() + timeout
         while True:
-            states = [state for state in self.states() if state.node_id in ids or not nodes]
-            if not (down := [state for state in states if not (state.address or state.idle)]):
+            states = [
+                each for each in _call(self.name, "states") if each.node_id in ids or not nodes
+            ]
+            if not (down := [state for state in states if not state.address]):
                 return
             if failed := next((state for state in down if state.failed_to_start), None):
                 raise ServerError(f"The server on {failed.node_ip} does not start. {failed.error}")

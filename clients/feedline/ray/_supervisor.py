@@ -1,14 +1,14 @@
 """The Ray actor that starts, restarts and stops servers so that the cluster matches a plan.
 
 Ray's autoscaler never removes a node that has an actor. So unused servers are stopped, all but one,
-and are started again when a loader connects to a server that still runs.
+and are started again when a loader asks for addresses or connects to a server that still runs.
 """
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from feedline.ray._plan import Node, Plan, live_nodes
-from feedline.ray._server_actor import Report, ServerActor
+from feedline.ray._server_actor import ServerActor
 from feedline_protocol.backoff import Backoff
 from feedline_protocol.keys import ClientKey
 
@@ -43,7 +43,7 @@ class ServerState:
         failures: How many times it has died or failed to start.
         error: Why it last failed; None once it serves again.
         failed_to_start: Whether that failure came before the server was ready.
-        idle: Whether it was stopped because it had no client, so that its node can be removed.
+        idle: Whether it was stopped because it had no client, and is not yet up again.
     """
 
     node_id: str
@@ -60,19 +60,19 @@ class _Replica:
 
     def __init__(self, node: Node, flags: list[str]) -> None:
         self.state = ServerState(node.id, node.ip)
-        self.clients, self.is_autoscaled = 0, True
+        self.clients = 0
         self._flags = flags
         self._actor: Any = None
         self._pending_call: Any = None
         self._on_reply: Callable[[Any], None] = self._on_started
         self._backoff, self._next_start = Backoff(), 0.0
-        self._last_used = time.monotonic()
+        self._is_needed, self._last_used = True, time.monotonic()
         self._address_to_reuse: str | None = None
 
     def poll(self, cpus: int, key: ClientKey | None, key_files: Mapping[str, bytes]) -> None:
         """Start the server if that is due, or check on it. Never blocks."""
         if self._actor is None:
-            if not self.state.idle and time.monotonic() >= self._next_start:
+            if self._is_needed and time.monotonic() >= self._next_start:
                 self._start(cpus, key_files)
         elif ray.wait([self._pending_call], timeout=0)[0]:
             try:
@@ -80,18 +80,23 @@ class _Replica:
             except RayError as error:
                 self._record_failure(str(getattr(error, "cause", error)))
             if self.state.address:
-                self._pending_call = self._actor.report.remote(self.state.address, key)
-                self._on_reply = self._on_report
+                self._pending_call = self._actor.count_clients.remote(self.state.address, key)
+                self._on_reply = self._on_count
 
     def stop_if_unused(self, seconds: float) -> None:
-        if self.state.address and time.monotonic() - self._last_used > seconds:
+        """Also stops the attempts to restart a failing server, which would keep its node too."""
+        if time.monotonic() - self._last_used < seconds:
+            return
+        if self.state.address:
             # Loaders that were given a fixed list of addresses must find the server again.
             self._address_to_reuse = self.state.address
             self.state = replace(self.state, address=None, idle=True)
             self._pending_call, self._on_reply = self._actor.stop.remote(), self._on_stopped
+        self._is_needed = False
 
     def wake(self) -> None:
-        self.state, self._last_used = replace(self.state, idle=False), time.monotonic()
+        """Restart the idle timeout, and let `poll` start the server if it is down."""
+        self._is_needed, self._last_used = True, time.monotonic()
 
     def stop(self) -> None:
         if self._actor is not None:
@@ -104,7 +109,6 @@ class _Replica:
         flags = self._flags
         if address := self._address_to_reuse:
             flags = [f"--bind={address}" if flag.startswith("--bind=") else flag for flag in flags]
-        self._address_to_reuse = None
         on_node = NodeAffinitySchedulingStrategy(self.state.node_id, soft=False)
         self._actor = _RemoteServerActor.options(
             scheduling_strategy=on_node, num_cpus=cpus, runtime_env=_SEE_ALL_GPUS
@@ -113,16 +117,18 @@ class _Replica:
         self._on_reply = self._on_started
 
     def _on_started(self, address: str) -> None:
-        self.state = replace(self.state, address=address, error=None, failed_to_start=False)
-        self.clients, self._last_used = 0, time.monotonic()
+        self.state = replace(
+            self.state, address=address, error=None, failed_to_start=False, idle=False
+        )
+        self.clients, self._address_to_reuse = 0, None
         self._backoff.reset()
+        self.wake()
 
-    def _on_report(self, report: Report) -> None:
-        self.is_autoscaled = report.is_autoscaled
-        if report.clients != 0:
-            self._last_used = time.monotonic()
-        if report.clients is not None:
-            self.clients = report.clients
+    def _on_count(self, clients: int | None) -> None:
+        if clients != 0:
+            self.wake()
+        if clients is not None:
+            self.clients = clients
 
     def _on_stopped(self, _: None) -> None:
         ray.kill(self._actor)
@@ -130,12 +136,15 @@ class _Replica:
 
     def _record_failure(self, error: str) -> None:
         log.warning("The server on %s has failed. %s", self.state.node_ip, error)
+        # An idle server's port may be taken by now, so it gets another attempt on a free port.
+        was_idle, self._address_to_reuse = self._address_to_reuse is not None, None
         self.state = replace(
             self.state,
             address=None,
             failures=self.state.failures + 1,
             error=error,
-            failed_to_start=self._on_reply == self._on_started,
+            failed_to_start=self._on_reply == self._on_started and not was_idle,
+            idle=was_idle,
         )
         ray.kill(self._actor)
         self._actor, self._next_start = None, time.monotonic() + self._backoff.next_pause()
@@ -144,8 +153,9 @@ class _Replica:
 class Supervisor:
     """Keeps the servers of a `Plan` running.
 
-    Do not rename the public methods: a detached supervisor outlives its Ray job, so a newer
-    Feedline may call a supervisor that an older release started.
+    Do not add, remove or rename methods. A detached supervisor outlives its Ray job, so its callers
+    may be of another release. Ray looks up each method, even a private one, in the caller's copy of
+    this class, and the supervisor crashes on a call of a method that it lacks.
     """
 
     def __init__(self, plan: Plan, key: ClientKey | None, key_files: Mapping[str, bytes]) -> None:
@@ -159,19 +169,17 @@ class Supervisor:
     def key(self) -> ClientKey | None:
         return self._key
 
-    def states(self) -> list[ServerState]:
-        return [replica.state for replica in self._replicas.copy().values()]
+    def states(self, wakes: bool = True) -> list[ServerState]:
+        """By default this also starts idle servers, since loaders and `wait` of 0.1.0 need them."""
+        replicas = self._replicas.copy().values()
+        if wakes:
+            _wake(replicas)
+        return [replica.state for replica in replicas]
 
     def choose(self, name: str, is_wanted: bool) -> None:
         with self._lock:
             self._plan.choose(name, is_wanted)
             self._reconcile()
-
-    def wake(self) -> None:
-        """Start the idle servers, and restart every server's idle timeout."""
-        with self._lock:
-            for replica in self._replicas.values():
-                replica.wake()
 
     def stop(self) -> None:
         with self._lock:
@@ -206,22 +214,22 @@ class Supervisor:
                 clients_before = replica.clients
                 replica.poll(self._plan.cpus, self._key, self._key_files)
                 if replica.clients > clients_before:
-                    self.wake()
-            self._stop_unused(wanted)
+                    _wake(self._replicas.values())
+            _stop_unused(
+                {each: self._plan.idle_seconds(wanted[key]) for key, each in self._replicas.items()}
+            )
 
-    def _stop_unused(self, nodes: Mapping[tuple[str, int], Node]) -> None:
-        timeouts = {
-            replica: self._plan.idle_seconds(nodes[key], replica.is_autoscaled)
-            for key, replica in self._replicas.items()
-        }
-        # Keep a working server: one that runs anyway, or else the oldest, which most lists name.
-        kept = min(
-            timeouts,
-            key=lambda replica: (bool(replica.state.error), math.isfinite(timeouts[replica])),
-            default=None,
-        )
-        for replica, seconds in timeouts.items():
-            if replica is kept:
-                replica.wake()
-            else:
-                replica.stop_if_unused(seconds)
+
+def _wake(replicas: Iterable[_Replica]) -> None:
+    for replica in replicas:
+        replica.wake()
+
+
+def _stop_unused(timeouts: Mapping[_Replica, float]) -> None:
+    if up := [replica for replica in timeouts if replica.state.address]:
+        # Keep a server that runs anyway, or else the oldest, which most fixed lists name.
+        min(up, key=lambda replica: math.isfinite(timeouts[replica])).wake()
+    else:
+        _wake(timeouts)
+    for replica, seconds in timeouts.items():
+        replica.stop_if_unused(seconds)

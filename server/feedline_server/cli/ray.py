@@ -5,7 +5,7 @@ Scripts read addresses from stdout, so the warnings that Ray prints there are se
 
 import json
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -92,15 +92,17 @@ def addresses(name: Name = "feedline", as_json: AsJson = False) -> None:
     """Print running servers' addresses for FEEDLINE_SERVER. --json adds nodes and failures."""
     with redirect_stdout(sys.stderr):
         servers = _find_servers(name)
-        # A loader keeps the printed list for good, so the list must include the idle servers.
-        if not as_json and (idle := [state.node_id for state in servers.states() if state.idle]):
-            with suppress(ServerError, ServerUnavailableError):
-                servers.wait(*idle)
         states = servers.states()
-    if as_json:
-        print(json.dumps({"version": REPORT_VERSION, "servers": list(map(asdict, states))}))
-    else:
-        print(",".join(state.address for state in states if state.address))
+        # A loader keeps the printed list for good, so the list must include the idle servers.
+        if not as_json and (idle := [state.node_id for state in states if state.idle]):
+            print("Starting the idle servers.")
+            try:
+                servers.wait(*idle)
+            except (ServerError, ServerUnavailableError) as error:
+                print(f"Some servers are left out. {error}")
+        report = {"version": REPORT_VERSION, "servers": list(map(asdict, states))}
+        output = json.dumps(report) if as_json else ",".join(servers.addresses())
+    print(output)
 
 
 @ray.command()

@@ -1,5 +1,6 @@
 """A real Ray cluster of three nodes, on the loopback of a network namespace."""
 
+import inspect
 import json
 import os
 import re
@@ -120,34 +121,26 @@ def test_every_sample_comes_once_while_servers_and_nodes_come_and_go(cluster, on
     assert not list(Path(os.environ["TMPDIR"]).glob("feedline-*/server.key"))
 
 
-def test_an_unused_server_stops_and_returns_for_the_next_loader(on_ray, photos):
-    options = {"device": "cpu"}
-    with on_ray.start(photos, options=options, idle_timeout=2) as servers:
-        (head,) = (state for state in servers.states() if state.node_ip == HEAD)
-        eventually(lambda: len(server_processes()) == 1, DEADLINE_SECONDS)
-        assert servers.addresses() == [head.address]
-        assert [state.node_ip for state in servers.states() if state.idle] == [SECOND]
-        with Loader(long_recipe(photos), servers, timeout=DEADLINE_SECONDS) as loader:
-            epoch = LongEpoch(loader)
-            epoch.until(lambda: len(servers.addresses()) == 2)
-            epoch.until_served_by(*servers.addresses())
-            assert not any(state.idle or state.failures for state in servers.states())
-
-
-def test_the_commands_run_a_server_for_each_gpu(on_ray, photos, tmp_path):
+def test_the_commands_run_a_server_for_each_gpu_until_it_is_unused(on_ray, photos, tmp_path):
     flags = ["--per", "gpu", "--port", "5600", "--option", "device=auto", "--option", "cache=1MB"]
-    starting = [*FEEDLINE, "ray", "start", "--root", photos, *flags]
+    starting = [*FEEDLINE, "ray", "start", "--root", photos, "--idle-timeout", "5", *flags]
     listed = subprocess.check_output(starting, text=True).strip().split(",")
     assert listed == [f"tcp://{SECOND}:5600", f"tcp://{SECOND}:5601"]
-    for number in range(2):
-        (process,) = server_processes(f"--device=auto:{number} .*:560{number}")
-        assert process.environ().get("CUDA_VISIBLE_DEVICES") == os.getenv("CUDA_VISIBLE_DEVICES")
     command("key", tmp_path / "key")
     assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
+
+    # One server keeps running, and a loader that connects to it brings back the other.
+    eventually(lambda: len(server_processes()) == 1, DEADLINE_SECONDS)
+    assert [state.idle for state in on_ray.find().states()] == [False, True]
     with Loader(long_recipe(photos), listed, key=tmp_path / "key") as loader:
         LongEpoch(loader).until_served_by(*listed)
-    states = json.loads(command("addresses", "--json"))["servers"]
+        for number in range(2):
+            (process,) = server_processes(f"--device=auto:{number} .*:560{number}")
+            visible = process.environ().get("CUDA_VISIBLE_DEVICES")
+            assert visible == os.getenv("CUDA_VISIBLE_DEVICES")
+        states = json.loads(command("addresses", "--json"))["servers"]
     assert [state["address"] for state in states] == listed
+    assert not any(state["failures"] for state in states)
     command("stop")
 
 
@@ -157,13 +150,20 @@ def test_what_cannot_work_is_refused_with_the_reason(on_ray, photos):
         ({"resource": "disks"}, "has the resource disks"),
         ({"nodes": [HEAD], "per": "gpu"}, "GPU"),
         ({"options": {"bind": "ipc://x"}}, "Use port="),
-        ({"idle_timeout": 0}, "more than 0 seconds"),
+        ({"idle_timeout": 0}, "at least 1 second"),
         ({"per": "core"}, "'node' or 'gpu'"),
     ]:
         with pytest.raises(RecipeError, match=reason):
             on_ray.start(photos, **arguments)
     with pytest.raises(ServerError, match=f"(?s)on {HEAD} does not start.*'many' is not a size"):
         on_ray.start(photos, nodes=[HEAD], options={"cache": "many"})
+
+
+def test_the_supervisor_has_the_methods_of_the_first_release(on_ray):
+    from feedline.ray._supervisor import Supervisor
+
+    methods = {name for name, value in vars(Supervisor).items() if inspect.isfunction(value)}
+    assert methods == {"__init__", "key", "states", "choose", "stop", "_run", "_reconcile"}
 
 
 def test_the_ray_train_example_learns(on_ray, tmp_path):

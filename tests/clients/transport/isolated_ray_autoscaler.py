@@ -8,10 +8,12 @@ It takes minutes, so `make test` leaves it out. Run it with:
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -79,6 +81,14 @@ def ray(tmp_path):
         ray.shutdown()
 
 
+def eventually_listening(host, port):
+    def listen():
+        with suppress(OSError):
+            return socket.create_server((host, port))
+
+    return eventually(listen, DEADLINE_SECONDS)
+
+
 def test_nodes_stay_while_their_servers_are_used_and_then_go(ray, photos, tmp_path):
     from ray.autoscaler.sdk import request_resources
 
@@ -86,6 +96,10 @@ def test_nodes_stay_while_their_servers_are_used_and_then_go(ray, photos, tmp_pa
 
     def workers():
         return {n["NodeID"] for n in ray.nodes() if n["Alive"] and "CPU" in n["Resources"]}
+
+    def running():
+        """Unlike `addresses`, this leaves idle servers alone."""
+        return [state.address for state in servers.states() if state.address]
 
     def scale_up_to(count):
         request_resources(num_cpus=count)
@@ -109,12 +123,20 @@ def test_nodes_stay_while_their_servers_are_used_and_then_go(ray, photos, tmp_pa
             epoch.until(lambda: len(workers()) == 2)
             time.sleep(NODE_IDLE_SECONDS)
             assert workers() < nodes
-            assert servers.addresses() == listed[:2]
+            assert running() == listed[:2]
             epoch.finish()
 
         # A stopped server returns at its old address if its node is still there.
-        eventually(lambda: servers.addresses() == listed[:1], DEADLINE_SECONDS)
+        eventually(lambda: running() == listed[:1], DEADLINE_SECONDS)
         assert command("addresses") == ",".join(listed[:2])
+
+        # If its port has been taken, it picks another.
+        eventually(lambda: running() == listed[:1], DEADLINE_SECONDS)
+        host, port = listed[1].removeprefix("tcp://").split(":")
+        with eventually_listening(host, int(port)):
+            servers.wait()
+        assert len(running()) == 2
+        assert listed[1] not in running()
 
         # Only the node of the last server stays, and the old list of addresses still works.
         eventually(lambda: len(workers()) == 1, DEADLINE_SECONDS)
@@ -126,8 +148,8 @@ def test_nodes_stay_while_their_servers_are_used_and_then_go(ray, photos, tmp_pa
             epoch = LongEpoch(loader)
             epoch.take()
             scale_up_to(2)
-            epoch.until(lambda: len(servers.addresses()) == 2)
-            epoch.until_served_by(*servers.addresses())
+            epoch.until(lambda: len(running()) == 2)
+            epoch.until_served_by(*running())
             epoch.finish()
         assert not any(state.failures for state in servers.states())
         request_resources(num_cpus=0)
