@@ -2,12 +2,14 @@
 
 import inspect
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -44,8 +46,9 @@ def cluster():
         cluster = Cluster()
         head = {"include_dashboard": False, "no_monitor": True}
         cluster.add_node(node_ip_address=HEAD, **head, **SMALL)
-        # Ray does not check that the GPUs exist.
-        cluster.add_node(node_ip_address=SECOND, num_gpus=2, **SMALL)
+        # The autoscaler starts its nodes with this variable. Ray does not check that GPUs exist.
+        with patch.dict(os.environ, RAY_NODE_TYPE_NAME="worker"):
+            cluster.add_node(node_ip_address=SECOND, num_gpus=2, **SMALL)
         os.environ["RAY_ADDRESS"] = cluster.address
         ray.init()
         yield cluster
@@ -157,6 +160,17 @@ def test_what_cannot_work_is_refused_with_the_reason(on_ray, photos):
             on_ray.start(photos, **arguments)
     with pytest.raises(ServerError, match=f"(?s)on {HEAD} does not start.*'many' is not a size"):
         on_ray.start(photos, nodes=[HEAD], options={"cache": "many"})
+
+
+def test_by_default_only_servers_on_autoscaled_nodes_become_idle(on_ray):
+    from feedline.ray._plan import Plan, live_nodes
+
+    plan = Plan({}, "node", everywhere=True, resource=None, cpus=0, port=0)
+    nodes = {node.ip: node for node in live_nodes()}
+    assert plan.idle_seconds(nodes[SECOND]) == 60
+    assert plan.idle_seconds(nodes[SECOND]._replace(labels=nodes[HEAD].labels)) == math.inf
+    plan.choose(SECOND, True)
+    assert plan.idle_seconds(nodes[SECOND]) == math.inf
 
 
 def test_the_supervisor_has_the_methods_of_the_first_release(on_ray):

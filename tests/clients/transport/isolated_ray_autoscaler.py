@@ -47,7 +47,14 @@ CONFIG = {
     "head_node_type": "ray.head.default",
     "available_node_types": {
         "ray.head.default": {"resources": {}, "node_config": {}, "max_workers": 0},
-        "worker": {"resources": WORKER, "node_config": {}, "min_workers": 0, "max_workers": 3},
+        "worker": {
+            "resources": WORKER,
+            # `ray start` derives this label from RAY_NODE_TYPE_NAME, but fake nodes lack it.
+            "labels": {"ray.io/node-group": "worker"},
+            "node_config": {},
+            "min_workers": 0,
+            "max_workers": 3,
+        },
     },
     "max_workers": 3,
     "idle_timeout_minutes": NODE_IDLE_SECONDS / 60,
