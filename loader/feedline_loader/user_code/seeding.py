@@ -13,7 +13,10 @@ import numpy as np
 
 from feedline_protocol.keyed import mix
 
-_SEEDED_LIBRARIES = ("torch", "cv2")
+# The size of a seed for the global generators of Python, NumPy, PyTorch and OpenCV.
+_GLOBAL_SEED_BITS = np.array([64, 32, 64, 31], np.uint64)
+_PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
+_seed_twister = super(random.Random, _PYTHON_GENERATOR).seed
 # The functions and classes of these packages do not refer to a user's generators.
 _LIBRARIES = {
     *sys.stdlib_module_names,
@@ -38,34 +41,45 @@ class Seeder:
                 part.set_random_state(*shared)
             elif seed := _seed_function(part):
                 self._own.append(seed)
-        self._missing = frozenset(_SEEDED_LIBRARIES)
-        self._functions: list[_Seed] = []
-        self.update()
+        self._modules = len(sys.modules)
+        self._generators = self._find_generators()
 
     def update(self) -> bool:
         """Find the libraries that have been imported since. Returns whether there were any."""
-        if self._functions and sys.modules.keys().isdisjoint(self._missing):
+        if len(sys.modules) == self._modules:
             return False
-        torch, cv2 = map(sys.modules.get, _SEEDED_LIBRARIES)
-        # Each generator keeps its place in the list, and so its seeds, whatever has been imported.
-        self._functions = [
-            random.seed,
-            lambda seed: np.random.seed(seed >> 32),
-            torch.default_generator.manual_seed if torch else bool,
-            (lambda seed: cv2.setRNGSeed(seed >> 33)) if cv2 else bool,
-            *self._own,
-        ]
-        self._missing = self._missing.difference(sys.modules)
-        return True
+        known = self._generators
+        self._modules, self._generators = len(sys.modules), self._find_generators()
+        return self._generators.keys() != known.keys()
 
     def derive(self, seeds: list[int]) -> list[list[int]]:
         """For each sample, a seed for each generator. Equal seeds could give equal streams."""
-        derived = mix(np.array(seeds, np.uint64)[:, None], np.arange(len(self._functions)))
+        counters = np.arange(len(_GLOBAL_SEED_BITS) + len(self._own))
+        derived = mix(np.array(seeds, np.uint64)[:, None], counters)
+        derived[:, : len(_GLOBAL_SEED_BITS)] >>= 64 - _GLOBAL_SEED_BITS
         return list(derived.tolist())
 
     def seed(self, derived: list[int]) -> None:
-        for function, seed in zip(self._functions, derived, strict=True):
-            function(seed)
+        for place, function in self._generators.items():
+            function(derived[place])
+
+    def _find_generators(self) -> dict[int, _Seed]:
+        """Each generator keeps its place, and so its seeds, whatever has been imported."""
+        torch, cv2 = sys.modules.get("torch"), sys.modules.get("cv2")
+        functions = (
+            _seed_python,
+            np.random.seed,
+            torch and torch.default_generator.manual_seed,
+            cv2 and cv2.setRNGSeed,
+            *self._own,
+        )
+        return {place: function for place, function in enumerate(functions) if function}
+
+
+def _seed_python(seed: int) -> None:
+    """Like `random.seed`, whose checks of the type take half as long as the seeding itself."""
+    _seed_twister(seed)
+    _PYTHON_GENERATOR.gauss_next = None
 
 
 def _is_albumentations(part: Any) -> bool:
@@ -75,7 +89,7 @@ def _is_albumentations(part: Any) -> bool:
 
 def _seed_function(part: Any) -> _Seed | None:
     kind = type(part)
-    if issubclass(kind, random.Random) and part is not random.random.__self__:  # type: ignore[attr-defined]
+    if issubclass(kind, random.Random) and part is not _PYTHON_GENERATOR:
         return functools.partial(part.seed)
     if issubclass(kind, np.random.RandomState) and part is not np.random.mtrand._rand:
         return lambda seed: part.seed(seed >> 32)
