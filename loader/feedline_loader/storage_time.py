@@ -37,6 +37,8 @@ class StorageTimer:
     elapsed = 0.0
     asleep = 0.0
     """The part of `elapsed` in which the thread neither ran nor waited for a core or a pool."""
+    for_pool = 0.0
+    """The part of `elapsed` in which the thread waited for a pool."""
     storage = 0.0
     """The time that the thread, or the threads that it waited for, were blocked by storage."""
 
@@ -48,12 +50,12 @@ class StorageTimer:
 
     def __exit__(self, *exception: object) -> None:
         changes = map(operator.sub, _counters(), self._start)
-        self.elapsed, running, sleeps, disk_reads, for_others, self.storage = changes
+        self.elapsed, running, sleeps, disk_reads, self.for_pool, self.storage = changes
         if not sleeps:
             return
         # The second reading is 0 if the process has run out of file descriptors since the first.
         core_wait = max(0.0, _seconds_waiting_for_core() - self._core_wait)
-        blocked = self.asleep = max(0.0, self.elapsed - running - core_wait - for_others)
+        blocked = self.asleep = max(0.0, self.elapsed - running - core_wait - self.for_pool)
         if not disk_reads:
             # A thread that waits for the GIL wakes after each switch interval, so only the longer
             # sleeps can be waits for a file server or a bucket.

@@ -93,11 +93,13 @@ class AdaptiveReader:
         """The rows, and the seconds per sample that the thread slept while reading them.
 
         Large files in the page cache take long too, but more threads would only use more memory.
-        Nor would they help with a bucket, whose requests already run on a pool of threads.
+        Nor would they help with a bucket, whose requests already run on a pool of threads. A mix
+        is the exception: it waits for that pool once for each of its sources.
         """
         with timer or StorageTimer() as timer:
             rows = self._source.read(ids, self._columns)
-        return rows, timer.asleep / len(ids)
+        for_pool = timer.for_pool if self._source.part_counts else 0.0
+        return rows, (timer.asleep + for_pool) / len(ids)
 
 
 def _seeds(draws: Draws) -> Words:

@@ -52,14 +52,18 @@ def test_only_the_substitutes_are_read_again(tmp_path, monkeypatch, has_extensio
         assert np.array_equal(image, picture(id, 8, 8))
 
 
-@pytest.mark.parametrize(("run", "is_split"), [(map, True), (map_concurrently, False)])
-def test_a_slow_batch_is_split_unless_the_source_reads_concurrently(run, is_split):
+@pytest.mark.parametrize(
+    ("run", "part_counts", "is_split"),
+    [(map, (), True), (map_concurrently, (), False), (map_concurrently, (32, 32), True)],
+    ids=["slow disk", "bucket", "mix of buckets"],
+)
+def test_a_slow_batch_is_split_unless_it_is_read_all_at_once(run, part_counts, is_split):
     def read(ids, columns):
         list(run(time.sleep, [0.3, 0]))
         return Rows({"id": ids})
 
-    source, ids = Mock(runs_code=False, read=Mock(wraps=read)), np.arange(64)
-    reader = AdaptiveReader(source, ["id"])
+    source = Mock(runs_code=False, part_counts=part_counts, read=Mock(wraps=read))
+    reader, ids = AdaptiveReader(source, ["id"]), np.arange(64)
     for _ in range(2):
         assert reader.read(ids, None, defaultdict(float)).columns["id"].tolist() == ids.tolist()
     assert (source.read.call_count > 2) == is_split
