@@ -69,8 +69,8 @@ class Seeder:
         functions = (
             _seed_python,
             np.random.seed,
-            torch and torch.default_generator.manual_seed,
-            cv2 and cv2.setRNGSeed,
+            torch.default_generator.manual_seed if torch else None,
+            cv2.setRNGSeed if cv2 else None,
             *self._own,
         )
         return {place: function for place, function in enumerate(functions) if function}
