@@ -233,7 +233,7 @@ class ServerPool:
         outage_seconds, has_warned_of_outage = 0.0, False
         seconds_to_stall_warning, progress = timeout, self._progress
         started_at = time.monotonic()
-        next_progress_at, printed = started_at + 1, None
+        next_progress_at = started_at + 1
         while True:
             with suppress(FutureTimeoutError):
                 future.exception(_WAIT_POLL_SECONDS)
@@ -261,8 +261,7 @@ class ServerPool:
                 self._queue_warning(self._describe_stall())
             if time.monotonic() > next_progress_at and (opening := self._awaited_opens()):
                 if progress:
-                    if progress != printed:
-                        _print_progress(printed := progress)
+                    _print_progress(progress)
                     next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_SECONDS
                 elif time.monotonic() - started_at > _OPENING_NOTICE_SECONDS:
                     print(f"feedline: waiting for {opening} to open the data", file=sys.stderr)
