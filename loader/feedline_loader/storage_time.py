@@ -22,10 +22,10 @@ _Timespec = ctypes.c_long * 2
 
 
 class _Waits(threading.local):
-    for_others = 0.0
-    """The total time that this thread has waited for other threads."""
+    for_pool = 0.0
+    """The total time that this thread has waited for a pool."""
     storage = 0.0
-    """The part of `for_others` in which those threads waited for storage."""
+    """The part of `for_pool` in which the pool's threads waited for storage."""
 
 
 _waits = _Waits()
@@ -72,7 +72,7 @@ def waiting_for_threads(timers: Sequence[StorageTimer]) -> Iterator[None]:
     start = time.perf_counter()
     yield
     waited = time.perf_counter() - start
-    _waits.for_others += waited
+    _waits.for_pool += waited
     if elapsed := sum(timer.elapsed for timer in timers):
         _waits.storage += waited * sum(timer.storage for timer in timers) / elapsed
 
@@ -81,7 +81,7 @@ def _counters() -> tuple[float, ...]:
     _clock_gettime(time.CLOCK_THREAD_CPUTIME_ID, clock := _Timespec())
     running, usage = clock[0] + 1e-9 * clock[1], resource.getrusage(resource.RUSAGE_THREAD)
     now = time.perf_counter()
-    return now, running, usage.ru_nvcsw, usage.ru_inblock, _waits.for_others, _waits.storage
+    return now, running, usage.ru_nvcsw, usage.ru_inblock, _waits.for_pool, _waits.storage
 
 
 def _seconds_waiting_for_core() -> float:
