@@ -4,14 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64 };
-
-/* A row of the `spans` array. A negative length stands for the whole file. Unless the rows are
- * records, a `checksum` other than 0 is the modification time that the file must have. */
-typedef struct {
-    int64_t offset, length, checksum;
-} Extent;
-
 typedef struct {
     const char *path; /* NULL if the file is already open */
     int fd;
@@ -45,22 +37,26 @@ static bool has_mtime(int fd, int64_t mtime_ns) {
            nanoseconds(status.st_mtim) == mtime_ns;
 }
 
+/* Of a record, the content is the payload. */
 static bool read_content(Batch *batch, Row *row, int fd) {
-    int64_t length = row->extent.length, offset = row->extent.offset;
-    if (row->path || length < 0) {
+    Extent *extent = &row->extent;
+    if (row->path || extent->length < 0) {
         struct stat status;
         if (fstat(fd, &status) || !S_ISREG(status.st_mode)) return false;
-        if (length < 0) length = status.st_size;
+        if (extent->length < 0) extent->length = status.st_size;
     }
-    /* The kernel copies fastest between addresses that are aligned alike. */
-    const int64_t padding = ((uint64_t)offset - (uintptr_t)batch->free) % CACHE_LINE;
-    if (length > batch->max_row_bytes || length > batch->bytes_left ||
-        length > batch->end - batch->free - padding ||
-        !read_exactly(fd, batch->free + padding, (size_t)length, offset))
+    if (extent->length > batch->max_row_bytes || extent->length > batch->bytes_left ||
+        extent->length > batch->end - batch->free - CACHE_LINE)
         return false;
-    if (!batch->keys && row->extent.checksum && !has_mtime(fd, row->extent.checksum)) return false;
-    row->content = (Bytes){batch->free + padding, (size_t)length};
-    batch->free += padding + length;
+    if (batch->keys) {
+        if (!read_record(fd, *extent, batch->free, &row->content)) return false;
+    } else {
+        uint8_t *to = aligned_like(batch->free, extent->offset);
+        row->content = (Bytes){to, (size_t)extent->length};
+        if (!read_exactly(fd, to, row->content.size, extent->offset)) return false;
+        if (extent->checksum && !has_mtime(fd, extent->checksum)) return false;
+    }
+    batch->free += row->content.data + row->content.size - batch->free;
     return true;
 }
 
@@ -88,17 +84,14 @@ static bool read_row(Batch *batch, Py_ssize_t index) {
     if (row->path) close(fd);
     if (!has_content) return false;
     if (batch->keys) {
-        Bytes payload;
         Feature *features = batch->features + index * batch->column_count;
-        if (!verify_record(row->content, (uint32_t)row->extent.checksum, &payload) ||
-            !find_features(payload, batch->keys, features, batch->column_count))
-            return false;
+        if (!find_features(row->content, batch->keys, features, batch->column_count)) return false;
         for (Py_ssize_t column = 0; column < batch->column_count; column++)
             note_size(batch, column, index, sole_bytes(features[column]));
     } else {
         note_size(batch, 0, index, row->content);
     }
-    batch->bytes_left -= (int64_t)row->content.size;
+    batch->bytes_left -= row->extent.length;
     return true;
 }
 

@@ -10,6 +10,19 @@
 
 #include "../headers/headers.h"
 
+enum { CACHE_LINE = 64 };
+
+/* A row of the `spans` array. A negative length stands for the whole file. Unless the rows are
+ * records, a `checksum` other than 0 is the modification time that the file must have. */
+typedef struct {
+    int64_t offset, length, checksum;
+} Extent;
+
+/* The next address that is aligned like `offset`, which is where the kernel copies fastest. */
+static inline uint8_t *aligned_like(uint8_t *at, int64_t offset) {
+    return at + ((uint64_t)offset - (uintptr_t)at) % CACHE_LINE;
+}
+
 /* files.c */
 
 typedef struct {
@@ -23,8 +36,9 @@ bool read_exactly(int fd, uint8_t *to, size_t size, int64_t offset);
 
 /* record.c */
 
-/* Finds the payload of a TFRecord record, if its checksums are right and match the index's. */
-bool verify_record(Bytes record, uint32_t checksum, Bytes *payload);
+/* Reads a TFRecord record's payload, if its checksums are right and match the extent's. `to` must
+ * have room for the record and CACHE_LINE more bytes. */
+bool read_record(int fd, Extent extent, uint8_t *to, Bytes *payload);
 
 /* zip.c: functions of the module */
 

@@ -95,7 +95,8 @@ def test_files_beyond_a_limit_are_left_unread(roots, tmp_path):
 
 def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     rng = np.random.default_rng(0)
-    images = [rng.bytes(size) for size in (*range(9), *range(16_330, 16_480), 1_000_003)]
+    sizes = (*range(9), *range(16_330, 16_480), *range(262_060, 262_150), 1_000_003, 5)
+    images = [rng.bytes(size) for size in sizes]
     records = [frame_record(encode_example({"image": image, "label": [7]})) for image in images]
     rows = read_records(tmp_path, records)
     assert not rows.unread
