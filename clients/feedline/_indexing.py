@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from feedline._sampling.order import Rows, make_rows
-from feedline._transport.grouping import SampleGrouper
+from feedline._transport.grouping import Grouper
 from feedline._transport.unpacking import ReceivedBatch
 from feedline_protocol.keyed import Ids
 from feedline_protocol.selection import Selection
@@ -19,7 +19,7 @@ _READS_PER_SAMPLE_AHEAD = 4
 class IndexedReader:
     """Reads ahead during a run: while each index differs from the last by the same stride."""
 
-    def __init__(self, grouper: SampleGrouper, selection: Selection, prefetch: int | None) -> None:
+    def __init__(self, grouper: Grouper, selection: Selection, prefetch: int | None) -> None:
         self._grouper = grouper
         self._selection = selection
         self._prefetch = prefetch
@@ -52,7 +52,8 @@ class IndexedReader:
             indices = indices[(indices >= 0) & (indices < self._selection.count)]
             if not len(indices):
                 return
-            self._ahead.extend(self._grouper.fetch(self._rows(self._epoch, indices)))
+            rows = self._rows(self._epoch, indices)
+            self._ahead.extend(self._grouper.fetch(np.split(rows, len(rows))))
 
     def _rows(self, epoch: int, indices: Ids) -> Rows:
         return make_rows(epoch, indices, self._selection.in_order(indices))

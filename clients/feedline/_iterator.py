@@ -18,15 +18,13 @@ from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
-import numpy as np
-
 from feedline._batch.collate import SKIPPED, Collator
 from feedline._checkpoint.cursor import Cursor
 from feedline._checkpoint.passes import PassTracker, lock
 from feedline._distributed.consistency import ConsistencyCheck
 from feedline._sampling.schedule import Schedule, Step
 from feedline._stats import ErrorBudget, Stats
-from feedline._transport.grouping import SampleGrouper
+from feedline._transport.grouping import Grouper
 from feedline._transport.server_pool import ServerPool
 from feedline._transport.unpacking import ReceivedBatch
 from feedline._warnings import warn
@@ -34,7 +32,6 @@ from feedline_protocol.errors import BatchError, FeedlineError, SampleError, Ser
 
 POLL_INTERVAL_SECONDS = 0.1
 JOIN_TIMEOUT_SECONDS = 10
-_MIN_GROUPS_AHEAD = 4
 
 
 @dataclass(slots=True)
@@ -66,9 +63,9 @@ class Prefetcher:
         # The steps that the last pass prefetched beyond its end, and the cursor they start at.
         self._saved_window: tuple[Cursor, _Window] | None = None
         collate = self.collate
-        self._grouper = None
-        if collate.unbatched:
-            self._grouper = SampleGrouper(self.pool, collate.recipe, collate.specs)
+        self.grouper = Grouper(
+            self.pool, collate.recipe, collate.specs, unbatched=collate.unbatched
+        )
         self._thread = TransformThread() if self.collate.is_slow else None
         if self._thread:
             self._stop_thread = weakref.finalize(self, self._thread.stop)
@@ -151,7 +148,7 @@ class Prefetcher:
     def _window(self, start: Cursor) -> _Window:
         """Yields steps in order, requesting ahead. Closing the generator cancels the requests."""
         steps = self._steps_across_passes(start)
-        # A request is for one step, or for a group of steps if each step is a single sample.
+        # A request is for one step, or for a group of small steps.
         requests: deque[deque[_PendingStep]] = deque()
         failure: Exception | None = None
         steps_in_epoch = 0
@@ -187,10 +184,11 @@ class Prefetcher:
 
     def _window_shape(self) -> tuple[int, int]:
         """The number of requests to keep open, and the number of steps in each."""
-        group_size = self._grouper.size if self._grouper else 1
+        group_size, needed = self.grouper.size, self.pool.prefetch_depth()
         if self.depth is None:
-            return self.pool.prefetch_depth() + 1, group_size
-        group_size = max(1, min(group_size, self.depth // _MIN_GROUPS_AHEAD))
+            return needed + 1, group_size
+        # Groups must not leave too few requests to keep the servers busy.
+        group_size = max(1, min(group_size, self.depth // needed))
         return (self.depth + 1) // group_size, group_size
 
     def _steps_across_passes(self, start: Cursor) -> Iterator[Step]:
@@ -200,10 +198,7 @@ class Prefetcher:
             yield from self.schedule.steps(start)
 
     def _request(self, steps: list[Step]) -> deque[_PendingStep]:
-        if self._grouper:
-            replies = self._grouper.fetch(np.concatenate([step.rows for step in steps]))
-        else:
-            replies = [self.pool.fetch(steps[0].rows)]
+        replies = self.grouper.fetch([step.rows for step in steps])
         return deque(map(_PendingStep, steps, replies))
 
     def _start_transforms(self, requests: deque[deque[_PendingStep]], max_requests: int) -> None:

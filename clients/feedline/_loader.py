@@ -41,7 +41,7 @@ from feedline._sampling.user_sampler import (
 )
 from feedline._stats import ErrorBudget, Stats, describe_bad_sample
 from feedline._transport.discovery import ConnectionOptions, ServerSpec
-from feedline._transport.grouping import SampleGrouper
+from feedline._transport.grouping import Grouper
 from feedline._transport.query import named_recipe
 from feedline._transport.server_pool import ServerPool
 from feedline._warnings import warn
@@ -534,7 +534,7 @@ class Loader:
         with self._lock():
             pool = self._connect()
             if self._indexed is None:
-                grouper = SampleGrouper(pool, self.recipe, self.fields)
+                grouper = Grouper(pool, self.recipe, self.fields, unbatched=True)
                 self._indexed = (
                     IndexedReader(grouper, self._order().selection, self._prefetch),
                     self._collator(self.recipe.replace(on_error="replace"), unbatched=True),

@@ -31,6 +31,12 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(raw, dtype, size, -address_of(raw.data) % ALIGNMENT).reshape(shape)
 
 
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def address_of(memory: memoryview) -> int:
     """Where writable, non-empty memory starts. Several times faster than `array.ctypes.data`."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))

@@ -92,14 +92,18 @@ class Finisher:
             apply_edit(edit, images, self.planar, self.noise)
         return images
 
-    def for_row(self, row: int) -> "Finisher":
-        """For one row as a batch of its own. Rows that are mixed cannot be taken apart."""
-        edits = tuple(
-            msgspec.structs.replace(edit, row=0) if isinstance(edit, Erase) else edit
-            for edit in self.edits
-            if not isinstance(edit, Erase) or edit.row == row
-        )
-        return replace(self, edits=edits)
+    def for_rows(self, rows: range) -> "Finisher":
+        """For some rows as a batch of their own. Rows that are mixed cannot be taken apart."""
+        edits: list[Edit] = []
+        noise: list[Any] = []
+        for edit in self.edits:
+            if not isinstance(edit, Erase):
+                edits.append(edit)
+            elif edit.row in rows:
+                index = None if edit.noise is None else len(noise)
+                noise += [] if edit.noise is None else [self.noise[edit.noise]]
+                edits.append(Erase(edit.row - rows.start, edit.box, edit.value, index))
+        return replace(self, edits=tuple(edits), noise=noise)
 
     def _image_shape(self, batch: NDArray[Any]) -> _Shape:
         """Raises ValueError unless the batch holds images that `finishing` is meant for."""

@@ -12,7 +12,7 @@ from feedline._preview.legend import Legend
 from feedline._sampling.schedule import Step
 from feedline._transport.shared_memory import MappedSlot
 from feedline._transport.unpacking import ReceivedBatch
-from feedline_protocol.columns import aligned_empty, stack_rows
+from feedline_protocol.columns import aligned_copy, aligned_empty, stack_rows
 from feedline_protocol.edits import Finisher
 from feedline_protocol.errors import BatchError, RecipeError
 from feedline_protocol.messages import FieldSpec
@@ -87,7 +87,8 @@ class Collator:
         if self.upload and batch is not SKIPPED:
             # Slots that user code sees must stay unpinned. Otherwise a non-blocking copy that the
             # code starts could still be reading a slot when the server reuses it.
-            batch = self.upload(batch, () if has_user_code else reply.slots)
+            # A single sample has been copied out of its slot.
+            batch = self.upload(batch, () if has_user_code or self.unbatched else reply.slots)
         return batch
 
     def _collate(self, step: Step, reply: ReceivedBatch) -> Any:
@@ -198,11 +199,7 @@ def _sample_at(batch: Batch, row: int) -> Batch:
 
 
 def _copy(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    copy = aligned_empty(value.shape, value.dtype)
-    copy[...] = value
-    return copy
+    return aligned_copy(value) if isinstance(value, np.ndarray) else value
 
 
 def _coerce_column(column: Any, spec: FieldSpec) -> Any:

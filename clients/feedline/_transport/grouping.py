@@ -1,6 +1,6 @@
-"""Fetching samples that are delivered one at a time in groups, since a request has a fixed cost.
+"""Fetching several small batches, or single samples, at once, since a request has a fixed cost.
 
-Each sample gets the reply, or the error, that it would have got if it had been requested alone.
+Each step gets the reply, or the error, that it would have got if it had been requested alone.
 """
 
 import weakref
@@ -16,68 +16,89 @@ from feedline._transport.server_pool import ServerPool
 from feedline._transport.unpacking import ReceivedBatch
 from feedline_protocol.keyed import Ids
 from feedline_protocol.messages import FieldSpec
-from feedline_protocol.nested import NESTED_DTYPE, NestedRow
-from feedline_protocol.ops import Pad
+from feedline_protocol.nested import NESTED_DTYPE, is_nested
+from feedline_protocol.ops import AspectBuckets, Pad
 from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.recipe import Recipe
 
-_MAX_GROUP_ROWS = 64
 _MAX_GROUP_BYTES = 20 << 20
+_MAX_GROUP_SAMPLES = 64
+# A small batch may still be slow to make, so few are grouped, and only once the run proves long.
+_MAX_GROUP_BATCHES = 4
+_BATCHES_SEEN_PER_GROUPED_BATCH = 16
 _UNTYPED = ("str", "bytes", NESTED_DTYPE)
 
+_Replies = Sequence[Future[ReceivedBatch]]
 
-class SampleGrouper:
-    """Sends one request for several samples, and splits the reply."""
 
-    def __init__(self, pool: ServerPool, recipe: Recipe, specs: Mapping[str, FieldSpec]) -> None:
+class Grouper:
+    """Sends one request for several steps, and splits the reply."""
+
+    def __init__(
+        self, pool: ServerPool, recipe: Recipe, specs: Mapping[str, FieldSpec], *, unbatched: bool
+    ) -> None:
         self.pool = pool
         self._specs = specs
+        self._unbatched = unbatched
         # With these ops, a sample's values depend on the other rows of its request.
-        depends_on_others = any(field.has(Pad, Mixing) for field in recipe.fields)
-        self._max_rows = 1 if depends_on_others else _MAX_GROUP_ROWS
-        self._rows_seen = self._bytes_seen = 0
+        self._may_group = not any(field.has(Pad, Mixing, AspectBuckets) for field in recipe.fields)
+        self._steps_seen = self._bytes_seen = 0
 
     @property
     def size(self) -> int:
-        """The number of samples to put in a group: a power of two, which grows as samples arrive.
+        """The number of steps to put in a group: a power of two, which grows as replies arrive.
 
-        Jobs that read the same samples thus soon make the same groups, which a server builds once.
+        It does not depend on timing, so jobs that read the same samples soon make the same groups,
+        which a server builds once.
         """
-        fitting = _MAX_GROUP_BYTES * self._rows_seen // max(1, self._bytes_seen)
-        rows = max(1, min(fitting, self._max_rows, 4 * self._rows_seen))
-        return 1 << (rows.bit_length() - 1)
+        seen = self._steps_seen
+        if self._unbatched:
+            most = min(_MAX_GROUP_SAMPLES, 4 * seen)
+        else:
+            most = min(_MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
+        steps = max(1, min(most, _MAX_GROUP_BYTES * seen // max(1, self._bytes_seen)))
+        return 1 << (steps.bit_length() - 1)
 
-    def fetch(self, rows: Ids) -> list[Future[ReceivedBatch]]:
-        """A future for each row. Cancelling the last one withdraws the whole group's request."""
-        samples: list[Future[ReceivedBatch]] = [Future() for _ in range(len(rows))]
-        self._request(rows, samples)
-        return samples
+    def fetch(self, steps: Sequence[Ids]) -> _Replies:
+        """A future for each step's rows. Cancelling the last one withdraws the whole request."""
+        if len(steps) == 1:
+            reply = self.pool.fetch(steps[0])
+            reply.add_done_callback(partial(self._count, 1))
+            return [reply]
+        replies: _Replies = [Future() for _ in steps]
+        self._request(steps, replies)
+        return replies
 
-    def _request(self, rows: Ids, samples: Sequence[Future[ReceivedBatch]]) -> None:
-        group = self.pool.fetch(rows)
-        group.add_done_callback(partial(self._resolve, rows, samples))
+    def _request(self, steps: Sequence[Ids], replies: _Replies) -> None:
+        group = self.pool.fetch(np.concatenate(steps))
+        group.add_done_callback(partial(self._resolve, steps, replies))
         # A strong reference would make a cycle, which would keep the reply's shared memory in use.
-        samples[-1].add_done_callback(partial(_cancel, weakref.ref(group)))
+        replies[-1].add_done_callback(partial(_cancel, weakref.ref(group)))
 
     def _resolve(
-        self, rows: Ids, samples: Sequence[Future[ReceivedBatch]], group: Future[ReceivedBatch]
+        self, steps: Sequence[Ids], replies: _Replies, group: Future[ReceivedBatch]
     ) -> None:
         if group.cancelled():
-            for sample in samples:
-                sample.cancel()
-        elif len(rows) > 1 and (group.exception() or not self._keeps_types(group.result())):
-            for row, sample in enumerate(samples):
-                self._request(rows[row : row + 1], [sample])
+            for reply in replies:
+                reply.cancel()
+        elif len(steps) > 1 and (group.exception() or not self._keeps_types(group.result())):
+            for rows, reply in zip(steps, replies, strict=True):
+                self._request([rows], [reply])
         elif error := group.exception():
             with suppress(InvalidStateError):
-                samples[0].set_exception(error)
+                replies[0].set_exception(error)
         else:
-            reply = group.result()
-            self._bytes_seen += sum(map(_nbytes, reply.columns.values()))
-            self._rows_seen += len(rows)
-            for row, sample in enumerate(samples):
+            self._count(len(steps), group)
+            start = 0
+            for rows, reply in zip(steps, replies, strict=True):
                 with suppress(InvalidStateError):
-                    sample.set_result(reply.row(row))
+                    reply.set_result(group.result().part(start, start + len(rows)))
+                start += len(rows)
+
+    def _count(self, steps: int, reply: Future[ReceivedBatch]) -> None:
+        if self._may_group and not (reply.cancelled() or reply.exception()):
+            self._bytes_seen += sum(map(_nbytes, reply.result().columns.values()))
+            self._steps_seen += steps
 
     def _keeps_types(self, reply: ReceivedBatch) -> bool:
         """False if a record of an unusual type may have changed the type of the other rows."""
@@ -94,8 +115,8 @@ def _cancel(group: "weakref.ref[Future[ReceivedBatch]]", _: object) -> None:
 
 
 def _nbytes(value: Any) -> int:
+    if is_nested(value):
+        return int(value[0].tree.nbytes)
     if isinstance(value, list):
         return sum(map(_nbytes, value))
-    if isinstance(value, NestedRow):
-        return value.nbytes
     return len(value) if isinstance(value, str | bytes) else np.asarray(value).nbytes

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline._transport.shared_memory import MappedSlot, SlotTable
 from feedline_protocol import messages, nested
-from feedline_protocol.columns import ALIGNMENT, address_of, aligned_empty
+from feedline_protocol.columns import ALIGNMENT, address_of, aligned_copy, aligned_empty
 from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ROW_TYPE, texts_of
 from feedline_protocol.keyed import Ids
@@ -36,20 +36,23 @@ class ReceivedBatch:
     slots: Sequence[MappedSlot]
     """The shared memory that the arrays lie in."""
 
-    def row(self, row: int) -> "ReceivedBatch":
-        """One row as a batch of its own. The first row gets what concerns the whole request."""
-        only, is_first = slice(row, row + 1), row == 0
+    def part(self, start: int, stop: int) -> "ReceivedBatch":
+        """Some rows as a batch of their own. The first gets what concerns the whole request."""
+        rows, is_first = range(start, stop), start == 0
         return replace(
             self,
-            columns={name: column[only] for name, column in self.columns.items()},
-            ids=self.ids[only],
-            names=self.names[only],
-            bad=tuple(msgspec.structs.replace(bad, row=0) for bad in self.bad if bad.row == row),
+            columns={name: _rows_of(column, start, stop) for name, column in self.columns.items()},
+            ids=_rows_of(self.ids, start, stop),
+            names=self.names[start:stop],
+            bad=tuple(
+                msgspec.structs.replace(bad, row=bad.row - start)
+                for bad in self.bad
+                if bad.row in rows
+            ),
             warnings=self.warnings if is_first else (),
             seconds=self.seconds if is_first else {},
             frame_bytes=self.frame_bytes if is_first else 0,
-            compact={name: finisher.for_row(row) for name, finisher in self.compact.items()},
-            slots=(),  # A single sample is copied out of its slot.
+            compact={name: finisher.for_rows(rows) for name, finisher in self.compact.items()},
         )
 
     def finished(self) -> "ReceivedBatch":
@@ -115,6 +118,14 @@ def unpack(
     )
 
 
+def _rows_of(column: Any, start: int, stop: int) -> Any:
+    """A slice of a column, which is a copy only if it would not be aligned."""
+    rows = column[start:stop]
+    if isinstance(rows, list) or start * rows.strides[0] % ALIGNMENT == 0:
+        return rows
+    return aligned_copy(rows)
+
+
 def _view(data: NDArray[np.uint8], start: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
 
@@ -124,6 +135,4 @@ def _aligned(frame: memoryview) -> NDArray[np.uint8]:
     received = np.frombuffer(frame, np.uint8)
     if len(frame) and not frame.readonly and address_of(frame) % ALIGNMENT == 0:
         return received
-    copy = aligned_empty(received.shape, np.uint8)
-    copy[:] = received
-    return copy
+    return aligned_copy(received)

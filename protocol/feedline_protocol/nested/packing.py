@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_protocol.columns import ALIGNMENT, aligned_empty
+from feedline_protocol.columns import ALIGNMENT, aligned_copy
 from feedline_protocol.nested.tree import Node, Stack
 
 Memory = NDArray[np.uint8]
@@ -48,11 +48,7 @@ def unpack(structure: bytes, memory: Memory) -> Node:
     def view(_: type, place: Any) -> Stack:
         dtype, shape, start = place
         array = np.frombuffer(memory, dtype, math.prod(shape), start).reshape(shape)
-        if array.nbytes >= _MIN_SHARED_BYTES:
-            return Stack([array])
-        copy = aligned_empty(shape, dtype)
-        copy[...] = array
-        return Stack([copy])
+        return Stack([array if array.nbytes >= _MIN_SHARED_BYTES else aligned_copy(array)])
 
     try:
         node: Node = msgspec.msgpack.decode(structure, type=Node, dec_hook=view)

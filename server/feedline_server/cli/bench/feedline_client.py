@@ -104,6 +104,8 @@ class FeedlineLoader(TimedLoader):
         batches_sent = samples_sent // (self._loaders[0].recipe.batch_size or 1)
         batches_read = sum(loader.stats()["batches"] for loader in self._loaders)
         self.prefetched = max(0, batches_sent - batches_read)
+        # The batches of one request arrive together.
+        self.burst_size = sum(loader._start().grouper.size for loader in self._loaders)
         return not any(client["open_requests"] for client in ours)
 
     def close(self) -> None:

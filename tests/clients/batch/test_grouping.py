@@ -1,4 +1,4 @@
-"""Samples that are delivered one at a time are fetched in groups, which must change nothing."""
+"""Single samples and small batches are fetched in groups, which must change nothing."""
 
 import gc
 import weakref
@@ -6,7 +6,17 @@ import weakref
 import numpy as np
 import pytest
 
-from feedline import FeedlineWarning, Field, Loader, RecipeError, SampleError, ops, presets
+from feedline import (
+    FeedlineWarning,
+    Field,
+    Loader,
+    Recipe,
+    RecipeError,
+    SampleError,
+    ops,
+    presets,
+    sources,
+)
 from feedline._transport import grouping, session
 from feedline._transport.server_pool import ServerPool
 from support.batches import labels_only
@@ -143,3 +153,84 @@ def test_a_transform_runs_no_further_ahead_than_it_would_without_groups(photos, 
     with Loader(recipe, server, transform=transformed.append) as loader:
         for count, _ in zip(range(1, 500), loader, strict=False):
             assert len(transformed) <= count + loader._pool.prefetch_depth()
+
+
+def batches_of(recipe, server, **options):
+    """Each batch's values, and the state after it."""
+
+    def values(column):
+        if isinstance(column, list):
+            return [values(row) for row in column]
+        return (
+            type(column),
+            np.shape(column),
+            np.asarray(column).dtype,
+            np.asarray(column).tobytes(),
+        )
+
+    with Loader(recipe, server, **options) as loader:
+        steps = [
+            (values([batch.ids, batch.names, batch.mask, *batch.values()]), loader.state_dict())
+            for batch in loader
+        ]
+        return steps, [loader.stats()[key] for key in ("batches", "samples", "bad_samples")]
+
+
+def small_images(photos, *more_ops, **options):
+    paths = sorted(photos.glob("*/*.jpg"))[:4] * 70
+    steps = [ops.Decode(), ops.RandomResizedCrop(9), ops.Normalize(0.5, 0.5), *more_ops]
+    source = sources.Items(paths, range(len(paths)))
+    return Recipe(source, [Field("image", steps), Field("label")], batch_size=3, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"shared_memory": False}, {"transform": lambda b: b}])
+def test_groups_of_batches_give_the_values_and_states_of_single_requests(
+    photos, server, request_sizes, options
+):
+    recipe = small_images(photos, last_batch="partial")
+    alone = batches_of(recipe, server, prefetch=0, **options)
+    assert max(request_sizes) == 3
+    assert batches_of(recipe, server, **options) == alone
+    assert max(request_sizes) == 12
+
+
+def test_the_batches_of_a_group_are_aligned(photos, server, request_sizes):
+    for batch in epoch_of(small_images(photos), server):
+        assert {array.ctypes.data % 64 for array in (batch.ids, *batch.values())} == {0}
+    assert max(request_sizes) == 12
+
+
+@pytest.mark.parametrize("steps", [[ops.Pad(0)], [ops.Ragged()], []])
+def test_a_batch_takes_neither_shape_nor_type_from_its_neighbours(tmp_path, server, steps):
+    examples = [{"x": [number] * (2 + number // 2 % 3)} for number in range(200)]
+    examples[180:182] = [{"x": [0.5, 1.5]}] * 2
+    recipe = Records(tmp_path)(examples, Field("x", steps), batch_size=2)
+    assert batches_of(recipe, server) == batches_of(recipe, server, prefetch=0)
+
+
+@pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
+def test_a_bad_sample_belongs_to_its_own_batch(tmp_path, server):
+    examples = [{"other" if number == 165 else "label": [number]} for number in range(200)]
+    recipe = Records(tmp_path)(examples, Field("label"), batch_size=2, on_error="raise")
+    seen = []
+    with Loader(recipe, server) as loader, pytest.raises(SampleError, match="Sample 165"):
+        seen.extend(id for batch in loader for id in batch.ids)
+    assert seen == list(range(164))
+    for on_error in ("skip", "replace"):
+        lenient = recipe.replace(on_error=on_error)
+        assert batches_of(lenient, server) == batches_of(lenient, server, prefetch=0)
+
+
+def test_batches_of_any_lengths_are_grouped(photos, server, request_sizes):
+    batches = [list(range(number, number + 1 + number % 5)) for number in range(100)]
+    delivered = epoch_of(labels_only(photos, 110), server, batch_sampler=batches)
+    assert [batch["label"].tolist() for batch in delivered] == batches
+    assert max(request_sizes) > 5
+
+
+def test_mixed_batches_are_not_grouped(photos, server, request_sizes):
+    recipe = small_images(photos)
+    image, _ = recipe.fields
+    fields = [Field("image", [*image.ops, ops.MixUp()]), Field("label", [ops.SoftLabels(280)])]
+    assert len(epoch_of(recipe.replace(fields=fields), server)) > 90
+    assert max(request_sizes) == 3
