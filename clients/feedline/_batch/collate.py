@@ -141,7 +141,7 @@ class Collator:
             if self.keep_shapes or self.recipe.last_batch == "pad":
                 mask = mask & good
             else:
-                fields = {name: self._keep_rows(column, good) for name, column in fields.items()}
+                fields = {name: self._keep_rows(name, rows, good) for name, rows in fields.items()}
                 ids, names, mask = (_filter_rows(column, good) for column in (ids, names, mask))
         return Batch(fields, ids, names, mask, step.rows.item(0))
 
@@ -152,9 +152,12 @@ class Collator:
         noise = [self.to_tensor(array) for array in finisher.noise]
         return CompactImages(self.to_tensor(column), replace(finisher, noise=noise))
 
-    def _keep_rows(self, column: Any, keep: Any) -> Any:
+    def _keep_rows(self, name: str, column: Any, keep: Any) -> Any:
         if isinstance(column, CompactImages):
             return replace(column, kept_rows=self.to_tensor(np.flatnonzero(keep)))
+        if isinstance(column, list) and not self.specs[name].ragged:
+            # A group's rows may differ in shape. If no row is kept, the shape would be lost.
+            column = stack_rows(column)
         return _filter_rows(column, keep)
 
     def _to_output(self, batch: Batch) -> Any:
@@ -203,7 +206,7 @@ def _copy(value: Any) -> Any:
 
 
 def _coerce_column(column: Any, spec: FieldSpec) -> Any:
-    """Cast a field's default and empty values to its dtype, so all batches have that dtype."""
+    """Cast empty values and narrower types to the field's dtype, as stacking with others would."""
     if spec.dtype == NESTED_DTYPE:
         return column
     if spec.dtype in ("str", "bytes"):
@@ -224,7 +227,8 @@ def _coerce_numbers(values: Any, dtype: str) -> Any:
         return np.empty(0, dtype)
     if not isinstance(values, np.ndarray) or values.dtype == dtype:
         return values
-    if values.size and not (values.dtype.kind == "i" and dtype.startswith("float")):
+    becomes_float = values.dtype.kind in "iu" and dtype.startswith("float")
+    if values.size and not (becomes_float or np.can_cast(values.dtype, dtype)):
         return values
     converted = aligned_empty(values.shape, np.dtype(dtype))
     converted[...] = values

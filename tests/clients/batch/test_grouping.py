@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from feedline import (
 from feedline._transport import grouping, session
 from feedline._transport.server_pool import ServerPool
 from support.batches import labels_only
+from support.datasets import Samples
 from support.records import Records, epoch_of
 from support.servers import eventually
 
@@ -234,3 +236,37 @@ def test_mixed_batches_are_not_grouped(photos, server, request_sizes):
     fields = [Field("image", [*image.ops, ops.MixUp()]), Field("label", [ops.SoftLabels(280)])]
     assert len(epoch_of(recipe.replace(fields=fields), server)) > 90
     assert max(request_sizes) == 3
+
+
+def test_each_batch_of_a_group_is_erased_with_its_own_noise(photos, server, request_sizes):
+    recipe = small_images(photos, ops.RandomErasing(0.7, value="random", max_count=2))
+    with Loader(recipe, server) as loader:
+        # As with PyTorch's `device=`, the edits arrive as numbers, and are split with the rows.
+        loader._options = replace(loader._options, normalizes_on_device=True, edits_on_device=True)
+        images = [batch["image"] for batch in loader]
+    assert max(request_sizes) == 12
+    alone = epoch_of(recipe, server, prefetch=0)
+    assert np.array_equal(np.concatenate(images), np.concatenate([b["image"] for b in alone]))
+
+
+@pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
+def test_a_batch_whose_samples_are_all_skipped_keeps_its_shape(tmp_path, server):
+    examples = [{"x": [number] * (2 + number % 3), "label": [number]} for number in range(120)]
+    examples[110] = {"x": [0, 0]}
+    recipe = Records(tmp_path)(examples, Field("x"), Field("label"), batch_size=1, on_error="skip")
+    assert epoch_of(recipe, server)[110]["x"].ndim == 2
+
+
+def test_a_data_sets_batches_are_aligned_and_typed_alike_whether_grouped_or_not(request_sizes):
+    def sample(index):
+        return {"x": np.full(2, index, np.uint8 if index == 110 else np.float32)}
+
+    source = sources.Dataset(Samples(sample, 120))
+    recipe = Recipe(source, [Field("x"), Field("sample")], batch_size=1)
+    for prefetch in (0, None):
+        batches = epoch_of(recipe, None, prefetch=prefetch)
+        assert {batch["x"].dtype.name for batch in batches} == {"float32"}
+        nested = [batch["sample"]["x"] for batch in batches]
+        assert [array[0, 0] for array in nested] == list(range(120))
+        assert {array.ctypes.data % 64 for array in nested} == {0}
+    assert max(request_sizes) == 4
