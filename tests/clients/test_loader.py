@@ -75,8 +75,8 @@ def test_folders_lists_and_shards_give_the_same_batches(recipe, photos, server, 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_kept_batches_stay_valid_writable_and_aligned(recipe, server, shared_memory):
-    # More batches than there are slots.
-    with Loader(recipe, server, repeat=14, shared_memory=shared_memory) as loader:
+    # More requests than there are slots, even though a request is for up to four batches.
+    with Loader(recipe, server, repeat=48, shared_memory=shared_memory) as loader:
         kept, copies = zip(*((batch, batch["image"].copy()) for batch in loader), strict=True)
         transports = set(loader.stats()["batches_by_transport"])
     assert transports == ({"shared memory", "frames"} if shared_memory else {"frames"})
@@ -86,15 +86,18 @@ def test_kept_batches_stay_valid_writable_and_aligned(recipe, server, shared_mem
         batch["image"][...] = batch["label"][...] = 0
 
 
-def test_a_slice_keeps_its_slot_and_dropped_batches_free_theirs(recipe, server):
-    with Loader(recipe, server, repeat=20) as loader:
+@pytest.mark.parametrize(("prefetch", "batches_per_slot"), [(3, 1), (None, 4)])
+def test_a_slice_keeps_its_slot_and_dropped_batches_free_theirs(
+    recipe, server, prefetch, batches_per_slot
+):
+    with Loader(recipe, server, repeat=20, prefetch=prefetch) as loader:
         batches = iter(loader)
         corner = next(batches)["image"][1, :, :2]
         expected = corner.copy()
         addresses = {batch["image"].ctypes.data for batch in batches}
         assert loader.stats()["batches_by_transport"] == {"shared memory": 120}
     assert np.array_equal(corner, expected)
-    assert len(addresses) < 12
+    assert len(addresses) < 12 * batches_per_slot
 
 
 def test_unused_slots_are_given_back(recipe, photos):
