@@ -82,6 +82,9 @@ class Grouper:
             for reply in replies:
                 reply.cancel()
         elif len(steps) > 1 and (group.exception() or not self._keeps_types(group.result())):
+            # A server sends each warning only once.
+            for message in () if group.exception() else group.result().warnings:
+                self.pool.queue_warning(message)
             for rows, reply in zip(steps, replies, strict=True):
                 self._request([rows], [reply])
         elif error := group.exception():

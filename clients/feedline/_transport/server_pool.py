@@ -251,14 +251,14 @@ class ServerPool:
                 if is_long and not has_warned_of_outage:
                     has_warned_of_outage = True
                     cause = self._outage_cause() or f"No server answers at {self._discovery}."
-                    self._queue_warning(f"{cause} Waiting up to {timeout:g} seconds.")
+                    self.queue_warning(f"{cause} Waiting up to {timeout:g} seconds.")
                 continue
             if progress != self._progress:
                 seconds_to_stall_warning, progress = timeout, self._progress
             seconds_to_stall_warning -= _WAIT_POLL_SECONDS
             if seconds_to_stall_warning < 0:
                 seconds_to_stall_warning = math.inf
-                self._queue_warning(self._describe_stall())
+                self.queue_warning(self._describe_stall())
             if time.monotonic() > next_progress_at and (opening := self._awaited_opens()):
                 if progress:
                     _print_progress(progress)
@@ -266,6 +266,11 @@ class ServerPool:
                 elif time.monotonic() - started_at > _OPENING_NOTICE_SECONDS:
                     print(f"feedline: waiting for {opening} to open the data", file=sys.stderr)
                     next_progress_at = time.monotonic() + _OPENING_NOTICE_SECONDS
+
+    def queue_warning(self, message: str) -> None:
+        """Queue a warning for `wait` to issue on the trainer's thread, where it can be filtered."""
+        if message not in self._warnings.copy():
+            self._warnings.append(message)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -299,11 +304,6 @@ class ServerPool:
             if error := server.session.error or server.session.socket.suspected_auth_error:
                 return error
         return self._discovery.lookup_error
-
-    def _queue_warning(self, message: str) -> None:
-        """Queue a warning for `wait` to issue on the trainer's thread, where it can be filtered."""
-        if message not in self._warnings.copy():
-            self._warnings.append(message)
 
     def _issue_warnings(self) -> None:
         if self._private is not None:
@@ -364,7 +364,7 @@ class ServerPool:
             self._shut_down(error)
 
     def _connect(self, address: str, listed_as: str | None = None) -> _Server:
-        request, warn = self._open_request, self._queue_warning
+        request, warn = self._open_request, self.queue_warning
         owner = None
         if listed_as is not None:
             sessions = (server.session for server in self._servers)
@@ -411,7 +411,7 @@ class ServerPool:
         for text in () if self._private else texts:
             if (message := f"Server at {address}: {text}") not in _server_warnings_issued:
                 _server_warnings_issued.add(message)
-                self._queue_warning(message)
+                self.queue_warning(message)
 
     def _check_data_and_engine(self, session: ServerSession, dataset: messages.DatasetInfo) -> None:
         if self._expected is None:
@@ -426,11 +426,11 @@ class ServerPool:
             session.disable(
                 StateError(f"{message} Restore the data, or give all servers the same copy.")
             )
-            self._queue_warning(f"{message} It is not used.")
+            self.queue_warning(f"{message} It is not used.")
         replies = [server.session.opened for server in self._servers]
         # The number in a name such as "dali-gpu:1" only says which GPU the engine is on.
         if len(engines := {re.sub(r":\d+", "", each.engine) for each in replies if each}) > 1:
-            self._queue_warning(
+            self.queue_warning(
                 f"The servers run different engines ({', '.join(sorted(engines))}), so pixels "
                 "depend slightly on which server made a batch. Give them all the same --device "
                 "and --engine."
@@ -442,7 +442,7 @@ class ServerPool:
         if isinstance(error, RecipeError) and not self._servers and not self.dataset.done():
             raise error
         if error and self._servers and not self._lookup_was_failing:
-            self._queue_warning(f"{error} The servers that are already known stay in use.")
+            self.queue_warning(f"{error} The servers that are already known stay in use.")
         self._lookup_was_failing = error is not None
         known = {server.session.address: server for server in self._servers}
         for address, listed_as in listed.items():
@@ -473,14 +473,14 @@ class ServerPool:
             was_alive, address = server.is_alive, server.session.address
             server.tick(seconds)
             if was_alive and not server.is_alive:
-                self._queue_warning(f"The server at {address} has stopped answering.")
+                self.queue_warning(f"The server at {address} has stopped answering.")
             error = server.session.error
             # A StateError means that the server's data differs, which `_check_data_and_engine` has
             # already warned about.
             is_new = str(error) != server.reported_error and not isinstance(error, StateError)
             if error and is_new and self.dataset.done():
                 server.reported_error = str(error)
-                self._queue_warning(f"The server at {address} is not used for now. {error}")
+                self.queue_warning(f"The server at {address} is not used for now. {error}")
         if any(server.session.opened for server in self._servers):
             self._seconds_since_first_open += seconds
 
@@ -510,7 +510,7 @@ class ServerPool:
             grace = _OPENING_SERVER_GRACE_SECONDS if is_opening else _SILENT_SERVER_GRACE_SECONDS
             if not late or self._seconds_since_first_open >= grace:
                 for server in late:
-                    self._queue_warning(_describe_late(server))
+                    self.queue_warning(_describe_late(server))
                 self.dataset.set_result(opened[0].dataset)
 
     def _assign_requests(self) -> None:

@@ -270,3 +270,15 @@ def test_a_data_sets_batches_are_aligned_and_typed_alike_whether_grouped_or_not(
         assert [array[0, 0] for array in nested] == list(range(120))
         assert {array.ctypes.data % 64 for array in nested} == {0}
     assert max(request_sizes) == 4
+
+
+def test_a_warning_outlasts_a_group_that_is_fetched_again(tmp_path, server, monkeypatch):
+    def unpack_with_warning(*arguments, unpack=session.unpack):
+        reply = unpack(*arguments)
+        is_odd_group = len(reply.ids) > 1 and 110 in reply.ids
+        return replace(reply, warnings=("Sent once.",)) if is_odd_group else reply
+
+    monkeypatch.setattr(session, "unpack", unpack_with_warning)
+    examples = [{"x": [0.5 if number == 110 else number]} for number in range(120)]
+    with pytest.warns(FeedlineWarning, match="Sent once"):
+        epoch_of(Records(tmp_path)(examples, Field("x"), batch_size=1), server)
