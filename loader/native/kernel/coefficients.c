@@ -62,13 +62,13 @@ static Taps filter_taps(const Geometry *geometry, Filter filter, double centre, 
     return (Taps){(int32_t)start, (int32_t)count, pairs};
 }
 
-size_t axis_bytes(Extent extent, Filter filter) {
+static size_t axis_bytes(Extent extent, Filter filter) {
     size_t max_taps = geometry_of(extent, filter).max_taps;
     return max_taps * sizeof(double) +
            extent.output_size * (sizeof(Taps) + max_taps / 2 * sizeof(WeightPair));
 }
 
-Axis plan_axis(Extent extent, Filter filter, void *memory) {
+static Axis plan_axis(Extent extent, Filter filter, void *memory) {
     Geometry geometry = geometry_of(extent, filter);
     double *responses = memory;
     Taps *all = (Taps *)(responses + geometry.max_taps);
@@ -90,4 +90,22 @@ Axis plan_axis(Extent extent, Filter filter, void *memory) {
     }
     for (ptrdiff_t i = 0; i < extent.output_size; i++) all[i].start -= (int32_t)first;
     return (Axis){all, first, end - first, 1 << (WEIGHT_BITS - LOW_BITS - 1)};
+}
+
+bool is_plain_crop(Extent extent) {
+    return extent.begin == floor(extent.begin) && extent.end == extent.begin + extent.output_size;
+}
+
+bool plan_axes(const Job *job, Axes *axes) {
+    *axes = (Axes){{.span = job->x.source_size}, {.span = job->y.source_size}};
+    if (is_plain_crop(job->x) && is_plain_crop(job->y)) return true;
+    size_t x_bytes = axis_bytes(job->x, job->filter);
+    uint8_t *memory = scratch_reserve(SCRATCH_AXES, x_bytes + axis_bytes(job->y, job->filter));
+    if (!memory) return false;
+    axes->x = plan_axis(job->x, job->filter, memory);
+    axes->y = plan_axis(job->y, job->filter, memory + x_bytes);
+    /* OpenCV rounds once, but both passes here round. To avoid bias, the horizontal pass rounds
+     * halves down and the vertical pass rounds them up. */
+    if (job->filter == BILINEAR_OPENCV) axes->x.rounding--;
+    return true;
 }

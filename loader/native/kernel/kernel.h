@@ -75,6 +75,10 @@ typedef struct {
     int16_t rounding;      /* each weighted sum starts at rounding << LOW_BITS */
 } Axis;
 
+typedef struct {
+    Axis x, y;
+} Axes;
+
 /* Weighted sums of lines of bytes. Input and output must be scratch memory, because whole chunks
  * are read and written, and the line after the last tap may be read. */
 typedef struct {
@@ -116,8 +120,12 @@ extern const Backend portable_backend;
 /* NULL where the processor lacks AVX2 or F16C. */
 const Backend *avx2_backend(void);
 
-size_t axis_bytes(Extent extent, Filter filter);
-Axis plan_axis(Extent extent, Filter filter, void *memory);
+/* Whether the extent selects whole pixels, one for each output position. */
+bool is_plain_crop(Extent extent);
+
+/* A job that resizes nothing gets axes that have no taps and span its whole source. The taps are in
+ * scratch memory. Returns false if out of memory. */
+bool plan_axes(const Job *job, Axes *axes);
 
 typedef enum {
     SCRATCH_AXES,
@@ -146,12 +154,10 @@ typedef struct JpegDecoder JpegDecoder;
 JpegDecoder *new_jpeg_decoder(bool exif);
 void free_jpeg_decoder(JpegDecoder *decoder);
 
-/* Decodes the crop into scratch memory, and makes its window the job's source. Returns false for
- * anything but a baseline JPEG that holds the window and that libjpeg decodes. */
-bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job);
-
-/* Whether the extent selects whole pixels, one for each output position. */
-bool is_plain_crop(Extent extent);
+/* Decodes the part of the crop's window that the axes span into scratch memory. That part becomes
+ * the job's source, so the axes then start at 0. Returns false for anything but a baseline JPEG
+ * that holds the window and that libjpeg decodes. */
+bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job, Axes *axes);
 
 /* Copies the job's crop, padding included, into scratch memory, and makes that copy the job's
  * source. Returns false if out of memory. */
@@ -159,7 +165,7 @@ bool pad_source(Job *job);
 
 /* Resizes or pads, flips and normalizes one image, and writes it channels first if job->planar is
  * set. Returns false if out of memory. */
-bool resample_image(Job *job, const Backend *backend);
+bool resample_image(Job *job, const Axes *axes, const Backend *backend);
 
 typedef enum { BLACK, GREY, MEAN_GREY } BlendBase;
 

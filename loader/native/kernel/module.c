@@ -268,12 +268,14 @@ static bool run_items(const ResampleArgs *call, Item *items, double *decode_seco
     JpegDecoder *decoder = call->entry_points ? new_jpeg_decoder(call->exif) : NULL;
     bool ok = decoder || !call->entry_points;
     for (Item *item = items; ok && item < items + call->sources.count; item++) {
-        if (decoder) {
+        Axes axes;
+        ok = plan_axes(&item->job, &axes);
+        if (ok && decoder) {
             const double start = seconds_now();
-            item->is_skipped = !decode_source(decoder, &item->jpeg, &item->job);
+            item->is_skipped = !decode_source(decoder, &item->jpeg, &item->job, &axes);
             *decode_seconds += seconds_now() - start;
         }
-        ok = item->is_skipped || resample_image(&item->job, backend);
+        ok = ok && (item->is_skipped || resample_image(&item->job, &axes, backend));
     }
     backend->flush();
     free_jpeg_decoder(decoder);

@@ -5,8 +5,6 @@
  * Writing the columns in a different order flips the image or splits its channels at no cost. The
  * vertical pass produces a strip of rows at a time, and converts the strip to the output type
  * while it is still in the CPU cache. */
-#include <math.h>
-
 #include "kernel.h"
 
 /* Short strips let the arithmetic overlap the reads and writes of memory. */
@@ -37,10 +35,6 @@ static void write_strip(const Job *job, const Backend *backend, const uint8_t *s
                              job->shift + plane, job->is_batch};
     ptrdiff_t offset = (plane * job->y.output_size + top) * row_length(job);
     backend->convert(conversion, strip, rows * row_length(job), job->output + offset * job->type);
-}
-
-bool is_plain_crop(Extent extent) {
-    return extent.begin == floor(extent.begin) && extent.end == extent.begin + extent.output_size;
 }
 
 static bool crop(const Job *job, const Backend *backend) {
@@ -74,16 +68,8 @@ typedef struct {
     ptrdiff_t middle_stride;
 } Workspace;
 
-static bool init_workspace(const Job *job, Workspace *work) {
-    size_t x_bytes = axis_bytes(job->x, job->filter);
-    uint8_t *axes = scratch_reserve(SCRATCH_AXES, x_bytes + axis_bytes(job->y, job->filter));
-    if (!axes) return false;
-    work->x = plan_axis(job->x, job->filter, axes);
-    work->y = plan_axis(job->y, job->filter, axes + x_bytes);
-    /* OpenCV rounds once, but both passes here round. To avoid bias, the horizontal pass rounds
-     * halves down and the vertical pass rounds them up. */
-    if (job->filter == BILINEAR_OPENCV) work->x.rounding--;
-
+static bool init_workspace(const Job *job, const Axes *axes, Workspace *work) {
+    work->x = axes->x, work->y = axes->y;
     work->middle_stride = round_up(job->x.output_size * job->channels, CHUNK);
     size_t columns = (work->x.span + 1) * job->channels * CHUNK;
     size_t filtered = work->middle_stride * CHUNK;
@@ -152,11 +138,11 @@ static void vertical_pass(const Job *job, const Backend *backend, const Workspac
     }
 }
 
-bool resample_image(Job *job, const Backend *backend) {
+bool resample_image(Job *job, const Axes *axes, const Backend *backend) {
     if (job->padding != NO_PADDING && !pad_source(job)) return false;
-    if (is_plain_crop(job->x) && is_plain_crop(job->y)) return crop(job, backend);
+    if (!axes->x.taps) return crop(job, backend);
     Workspace work;
-    if (!init_workspace(job, &work)) return false;
+    if (!init_workspace(job, axes, &work)) return false;
     horizontal_pass(job, backend, &work);
     vertical_pass(job, backend, &work);
     return true;

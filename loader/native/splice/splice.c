@@ -74,13 +74,30 @@ typedef struct {
     int written_dc[MAX_COMPONENTS];
 } Splicer;
 
+/* Copies whole bytes that begin `shift` bits into `from`. It may write up to 7 bytes too many. */
+static void copy_shifted(uint8_t *restrict to, const uint8_t *from, unsigned shift, size_t bytes) {
+    const uint64_t high = 0x0101010101010101 * (uint8_t)(0xFF << shift);
+    for (size_t at = 0; at < bytes; at += 8) {
+        uint64_t these, next;
+        memcpy(&these, from + at, 8), memcpy(&next, from + at + 1, 8);
+        memcpy(to + at, &(uint64_t){(these << shift & high) | (next >> (8 - shift) & ~high)}, 8);
+    }
+}
+
 static bool copy_bits(Splicer *splicer, uint64_t from, uint64_t to) {
     BitWriter writer = splicer->writer;
     const uint8_t *bits = splicer->work->bits;
     if (from > to || to > splicer->input_bits || writer.at + (to - from) / 8 > writer.end)
         return false;
-    for (; to - from > MAX_PUT_BITS; from += MAX_PUT_BITS)
-        put_bits(&writer, peek_bits(bits, from), MAX_PUT_BITS);
+    if (to - from > MAX_PUT_BITS) {
+        /* Once the output is at a whole byte, the same shift moves every byte, which vectorizes. */
+        const unsigned head = 8 - writer.pending_count;
+        put_bits(&writer, peek_bits(bits, from), head);
+        from += head;
+        const size_t bytes = (to - from) / 8;
+        copy_shifted(writer.at, bits + from / 8, from % 8, bytes);
+        writer.at += bytes, from += 8 * bytes;
+    }
     if (from < to) put_bits(&writer, peek_bits(bits, from), (unsigned)(to - from));
     splicer->writer = writer;
     return true;
