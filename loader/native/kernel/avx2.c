@@ -66,56 +66,119 @@ AVX2_INLINE __m256i broadcast32(const void *from) {
     return _mm256_set1_epi32(value);
 }
 
-/* Products with the weights' high parts are summed in 16 bits. The low parts need 32-bit sums, kept
- * separately for even and odd pixels. The top halves of the 32-bit sums are added at the end. */
-AVX2_INLINE __m256i blend_chunk(const WeightPair *weights, int32_t pairs, __m256i rounding,
-                                const uint8_t *line, ptrdiff_t stride) {
-    const __m256i widen_even = _mm256_broadcastsi128_si256(
+/* The bytes of two chunks in alternation, which takes two vectors. */
+AVX2_INLINE void interleave(__m256i first, __m256i second, __m256i halves[2]) {
+    halves[0] = _mm256_unpacklo_epi8(first, second);
+    halves[1] = _mm256_unpackhi_epi8(first, second);
+}
+
+/* From interleaved bytes, the even or the odd pairs as 16-bit numbers. With `repeats_first`, each
+ * pair's first byte also takes the place of its second. */
+AVX2_INLINE __m256i widen_pairs(__m256i pairs, bool odd, bool repeats_first) {
+    const __m256i even = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1));
-    const __m256i widen_odd = widen_even | _mm256_set1_epi8(2);
-    __m256i high[2] = {rounding, rounding}, even[2] = {0}, odd[2] = {0};
+    return _mm256_shuffle_epi8(
+        pairs, (even | _mm256_set1_epi8(2 * odd)) & ~_mm256_set1_epi8(repeats_first));
+}
+
+/* Products with the weights' high parts are summed in 16 bits. The low parts need 32-bit sums, kept
+ * separately for even and odd pixels. This adds the top halves of those, and drops the fraction. */
+AVX2_INLINE __m256i levels_of(__m256i high, const __m256i low[2]) {
+    __m256i carry = _mm256_blend_epi16(_mm256_srli_epi32(low[0], LOW_BITS), low[1], 0xaa);
+    return _mm256_srai_epi16(_mm256_add_epi16(high, carry), HIGH_BITS);
+}
+
+AVX2_INLINE __m256i blend_pairs(const WeightPair *weights, int32_t pairs, int16_t rounding,
+                                const uint8_t *line, ptrdiff_t stride) {
+    __m256i high[2] = {_mm256_set1_epi16(rounding), _mm256_set1_epi16(rounding)}, low[2][2] = {0};
     for (int32_t pair = 0; pair < pairs; pair++, line += 2 * stride) {
-        __m256i first = load32(line), second = load32(line + stride);
-        __m256i both[2] = {_mm256_unpacklo_epi8(first, second),
-                           _mm256_unpackhi_epi8(first, second)};
+        __m256i both[2];
+        interleave(load32(line), load32(line + stride), both);
         __m256i high_weights = broadcast32(weights[pair].high);
         __m256i low_weights = broadcast32(weights[pair].low);
         UNROLLED for (int i = 0; i < 2; i++) {
             high[i] = _mm256_add_epi16(high[i], _mm256_maddubs_epi16(both[i], high_weights));
-            even[i] = _mm256_add_epi32(
-                even[i], _mm256_madd_epi16(_mm256_shuffle_epi8(both[i], widen_even), low_weights));
-            odd[i] = _mm256_add_epi32(
-                odd[i], _mm256_madd_epi16(_mm256_shuffle_epi8(both[i], widen_odd), low_weights));
+            UNROLLED for (int odd = 0; odd < 2; odd++)
+                low[i][odd] = _mm256_add_epi32(
+                    low[i][odd], _mm256_madd_epi16(widen_pairs(both[i], odd, false), low_weights));
         }
     }
-    UNROLLED for (int i = 0; i < 2; i++) {
-        __m256i carry = _mm256_blend_epi16(_mm256_srli_epi32(even[i], LOW_BITS), odd[i], 0xaa);
-        high[i] = _mm256_srai_epi16(_mm256_add_epi16(high[i], carry), WEIGHT_BITS - LOW_BITS);
-    }
-    return _mm256_packus_epi16(high[0], high[1]);
+    return _mm256_packus_epi16(levels_of(high[0], low[0]), levels_of(high[1], low[1]));
 }
 
-AVX2_INLINE void blend_line(const Blend *b, ptrdiff_t i, int32_t pairs) {
-    const WeightPair *restrict weights = b->taps[i].weights;
-    const uint8_t *line = b->lines + b->taps[i].start * b->line_stride;
+/* If the weights add up to exactly 1, a sum is one tap plus the others' weighted differences from
+ * it. For two or three taps, which most resizes have, that saves a third of the multiplications. */
+AVX2_INLINE __m256i blend_two(WeightPair weights, int16_t rounding, const uint8_t *line,
+                              ptrdiff_t stride) {
+    __m256i zero = {0}, first[2], second[2], levels[2];
+    interleave(load32(line), zero, first);
+    interleave(load32(line + stride), zero, second);
+    UNROLLED for (int i = 0; i < 2; i++) {
+        __m256i step = _mm256_sub_epi16(second[i], first[i]);
+        __m256i sum = _mm256_add_epi16(_mm256_mullo_epi16(step, _mm256_set1_epi16(weights.high[1])),
+                                       _mm256_set1_epi16(rounding));
+        sum = _mm256_add_epi16(sum, _mm256_mulhi_epi16(step, _mm256_set1_epi16(weights.low[1])));
+        levels[i] = _mm256_add_epi16(first[i], _mm256_srai_epi16(sum, HIGH_BITS));
+    }
+    return _mm256_packus_epi16(levels[0], levels[1]);
+}
+
+/* Only the low parts use differences, from the third tap. `weights` are those of the other two. */
+AVX2_INLINE __m256i blend_three(WeightPair weights, int16_t rounding, const uint8_t *line,
+                                ptrdiff_t stride) {
+    /* The third tap is paired with a constant 1, whose weight is the rounding. */
+    const uint8_t third_high = (1 << HIGH_BITS) - weights.high[0] - weights.high[1];
+    __m256i third_weights = _mm256_set1_epi16(third_high | rounding << 8);
+    __m256i both[2], third[2], low[2], levels[2];
+    interleave(load32(line), load32(line + stride), both);
+    interleave(load32(line + 2 * stride), _mm256_set1_epi8(1), third);
+    UNROLLED for (int i = 0; i < 2; i++) {
+        UNROLLED for (int odd = 0; odd < 2; odd++)
+            low[odd] = _mm256_madd_epi16(_mm256_sub_epi16(widen_pairs(both[i], odd, false),
+                                                          widen_pairs(third[i], odd, true)),
+                                         broadcast32(weights.low));
+        __m256i high = _mm256_add_epi16(_mm256_maddubs_epi16(both[i], broadcast32(weights.high)),
+                                        _mm256_maddubs_epi16(third[i], third_weights));
+        levels[i] = levels_of(high, low);
+    }
+    return _mm256_packus_epi16(levels[0], levels[1]);
+}
+
+/* Rounding moves the weights' sum by only a few units, so their low parts tell. */
+static inline bool adds_up_to_one(const WeightPair *weights, int count) {
+    uint16_t sum = 0;
+    for (int tap = 0; tap < count; tap++) sum += weights[tap / 2].low[tap % 2];
+    return sum == 0;
+}
+
+/* `exact_taps` is 2 or 3 if there are that many weights and they add up to 1, and otherwise 0. */
+AVX2_INLINE void blend_line(const Blend *b, ptrdiff_t i, int32_t pairs, int exact_taps) {
+    const WeightPair *weights = b->taps[i].weights, first = weights[0];
+    const ptrdiff_t stride = b->line_stride;
+    const uint8_t *line = b->lines + b->taps[i].start * stride;
     uint8_t *output = b->output + i * b->output_stride;
-    __m256i rounding = _mm256_set1_epi16(b->rounding);
-    for (ptrdiff_t chunk = 0; chunk < b->chunks; chunk++)
+    for (ptrdiff_t chunk = 0; chunk < b->chunks; chunk++, line += CHUNK)
         store32(output + chunk * b->output_chunk_stride,
-                blend_chunk(weights, pairs, rounding, line + chunk * CHUNK, b->line_stride));
+                exact_taps == 2   ? blend_two(first, b->rounding, line, stride)
+                : exact_taps == 3 ? blend_three(first, b->rounding, line, stride)
+                                  : blend_pairs(weights, pairs, b->rounding, line, stride));
 }
 
 static AVX2 void blend(const Blend *given) {
     Blend b = *given; /* a copy, which the stores cannot alias */
     for (ptrdiff_t i = 0; i < b.count; i++) {
-        int32_t pairs = (b.taps[i].count + 1) / 2;
-        /* A constant count lets the compiler unroll the common cases. */
-        if (pairs == 1)
-            blend_line(&b, i, 1);
+        const int32_t count = b.taps[i].count, pairs = (count + 1) / 2;
+        /* Constant counts let the compiler unroll the common cases. */
+        if (count == 2 && adds_up_to_one(b.taps[i].weights, 2))
+            blend_line(&b, i, 1, 2);
+        else if (count == 3 && adds_up_to_one(b.taps[i].weights, 3))
+            blend_line(&b, i, 2, 3);
+        else if (pairs == 1)
+            blend_line(&b, i, 1, 0);
         else if (pairs == 2)
-            blend_line(&b, i, 2);
+            blend_line(&b, i, 2, 0);
         else
-            blend_line(&b, i, pairs);
+            blend_line(&b, i, pairs, 0);
     }
 }
 

@@ -89,7 +89,7 @@ static Axis plan_axis(Extent extent, Filter filter, void *memory) {
         end = larger(end, (ptrdiff_t)taps.start + taps.count);
     }
     for (ptrdiff_t i = 0; i < extent.output_size; i++) all[i].start -= (int32_t)first;
-    return (Axis){all, first, end - first, 1 << (WEIGHT_BITS - LOW_BITS - 1)};
+    return (Axis){all, first, end - first, 1 << (HIGH_BITS - 1)};
 }
 
 bool is_plain_crop(Extent extent) {

@@ -23,6 +23,7 @@ enum {
     CHUNK = 32,         /* bytes filtered at once, and source rows transposed at once (a band) */
     WEIGHT_BITS = 22,   /* the same precision as Pillow, so that results match exactly */
     LOW_BITS = 16,
+    HIGH_BITS = WEIGHT_BITS - LOW_BITS,
 };
 
 typedef enum { NEAREST, BILINEAR, BICUBIC, BILINEAR_OPENCV } Filter;

@@ -7,8 +7,9 @@
  * while it is still in the CPU cache. */
 #include "kernel.h"
 
-/* Short strips let the arithmetic overlap the reads and writes of memory. */
-enum { MIN_STRIP_ROWS = 2, STRIP_PIXELS = 512, PREFETCH_ROWS = 6 };
+/* A strip is short enough to stay in the first-level cache and to let the arithmetic overlap the
+ * writes to memory, but long enough that the calls for it cost little. */
+enum { MIN_STRIP_ROWS = 2, STRIP_PIXELS = 2048, PREFETCH_ROWS = 6 };
 
 /* Prefetches a row explicitly, because a crop's rows are too short and far apart for the hardware
  * prefetcher. Inlining is forced because GCC drops calls to a function that only prefetches. */

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from feedline import ops
 from feedline_loader.engines.cpu import libjpeg
-from feedline_loader.engines.cpu.transform import KernelPass
+from feedline_loader.engines.cpu.transform import KernelPass, resample_to_uint8
 from feedline_loader.engines.dali.decoding import decode_windows
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
 from feedline_loader.images.inspection import inspect_image
@@ -100,6 +100,25 @@ def test_the_kernel_turns_a_jpeg_upright_itself(orientation, exif, mode):
     skipped, _ = libjpeg.decode_and_resample(files, points, exif, KernelPass(crop), uint8, output)
     assert skipped == []
     assert all(map(np.array_equal, output, expected))
+
+
+@pytest.mark.parametrize("filter", ["nearest", "bilinear", "bicubic", "bilinear_opencv"])
+def test_the_kernel_resizes_a_jpeg_as_it_does_the_decoded_image(filter):
+    """It decodes only what the filter reads, which may be a small part of the window."""
+    random = np.random.default_rng(0)
+    files = [random_jpeg(random) for _ in range(100)]
+    images = [
+        np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
+        for file in files
+    ]
+    whole = Resample.whole(np.array([image.shape[:2] for image in images]))
+    corners = np.sort(random.random((len(files), 2, 2)), axis=1) * whole.size[:, None]
+    sizes, flips = random.integers(1, 60, whole.size.shape), random.random(whole.size.shape) < 0.5
+    step = KernelPass(Resample(whole.window, corners.reshape(-1, 4), sizes, filter, flips))
+    output = [np.zeros((*size, 3), np.uint8) for size in sizes]
+    points, uint8 = scan(files).entry_points, OutputFormat.uint8(3)
+    assert libjpeg.decode_and_resample(files, points, True, step, uint8, output)[0] == []
+    assert all(map(np.array_equal, output, resample_to_uint8(images, step.step)))
 
 
 def test_dali_decodes_the_crops_if_pillow_lacks_libjpeg_turbo(monkeypatch):

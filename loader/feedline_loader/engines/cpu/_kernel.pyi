@@ -47,9 +47,9 @@ def resample(
         lies outside the windows. A box may then lie anywhere, but must be whole pixels and have
         its output's size.
     fill: the level of constant padding, or one level for each of three channels.
-    entry_points: from `splicing.scan`. With them, the sources are files. Each one's window is
-        spliced and decoded just before it is resampled. A file is skipped, and its output is not
-        written, unless it is an intact baseline JPEG that holds its window.
+    entry_points: from `splicing.scan`. With them, the sources are files. The part of each window
+        that the filter reads is spliced and decoded just before it is resampled. A file is skipped,
+        and its output is not written, unless it is an intact baseline JPEG that holds its window.
     exif: whether a file's EXIF orientation counts.
     portable: use the plain C code, which gives the same bytes.
 
