@@ -95,12 +95,24 @@ def test_files_beyond_a_limit_are_left_unread(roots, tmp_path):
 
 def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     rng = np.random.default_rng(0)
-    sizes = (*range(9), *range(16_330, 16_480), *range(262_060, 262_150), 1_000_003, 5)
+    # The checksum changes its method at 5,307 bytes, and a record is read in pieces of 262,144.
+    sizes = (*range(9), *range(5_230, 5_330), *range(262_060, 262_150), 267_500, 1_000_003, 5)
     images = [rng.bytes(size) for size in sizes]
     records = [frame_record(encode_example({"image": image, "label": [7]})) for image in images]
     rows = read_records(tmp_path, records)
     assert not rows.unread
     assert plain(rows.columns) == [images, [[7]] * len(images), [None] * len(images)]
+
+
+@pytest.mark.parametrize("size", [100, 6_000, 300_000])
+def test_a_changed_bit_anywhere_in_a_record_leaves_it_unread(tmp_path, size):
+    rng = np.random.default_rng(0)
+    record = frame_record(encode_example({"image": rng.bytes(size), "label": [7]}))
+    records = [record]
+    for position in np.linspace(0, len(record) - 1, 60).astype(int):
+        records.append(changed := bytearray(record))
+        changed[position] ^= 1 << int(rng.integers(8))
+    assert read_records(tmp_path, records).unread == list(range(1, len(records)))
 
 
 @pytest.mark.parametrize(
