@@ -43,7 +43,7 @@ _ADVICE = {
 
 class Stats:
     def __init__(self, recipe: Recipe) -> None:
-        self.counts = Counter(batches=0, samples=0, bad_samples=0, frame_bytes=0)
+        self.counts = {"batches": 0, "samples": 0, "bad_samples": 0, "frame_bytes": 0}
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._skips_bad_samples = recipe.on_error == "skip"
         self._servers: Counter[str] = Counter()

@@ -112,7 +112,7 @@ def draw_candidate_sizes(
     """
     share = scale[0] + (scale[1] - scale[0]) * draws.uniforms(_SIZE_CANDIDATES)
     area = areas(image)[:, None] * share
-    low, high = np.log(ratio)
+    low, high = np.log(ratio).tolist()
     aspect = np.exp(low + (high - low) * draws.uniforms(_SIZE_CANDIDATES))
     return np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
 

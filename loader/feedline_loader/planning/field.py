@@ -187,9 +187,11 @@ class FieldPlan:
 
     def add_ops(self, plan: ImagePlan, image_ops: Sequence[KeyedOp], draws: Draws) -> None:
         for op, key in image_ops:
-            op_draws = draws.substream(self.name, *key)
-            with plan.detect_random_crop(op_draws):
-                IMAGE_OPS[type(op)](op, plan, op_draws)
+            op_draws, before = draws.substream(self.name, *key), plan.first_resample
+            IMAGE_OPS[type(op)](op, plan, op_draws)
+            after = plan.first_resample
+            if op_draws.was_used and (after.box is not before.box or after.size is not before.size):
+                plan.mark_random_crop()
 
     def stored_values(self, batch: BatchContext, rows: int) -> Column:
         """The field's source column, with the default in place of missing values."""

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.steps import (
     Array,
     Branch,
@@ -156,16 +155,10 @@ class ImagePlan:
         height, width = map(min, min_size, self.min_size)
         self.min_size = (height, width)
 
-    @contextmanager
-    def detect_random_crop(self, draws: Draws) -> Iterator[None]:
-        """Mark the first Resample as random if the block uses `draws` and sets its box or size."""
-        before = self._steps[0]
-        yield
-        first = self._steps[0]
-        assert isinstance(before, Resample)
-        assert isinstance(first, Resample)
-        if draws.was_used and (first.box is not before.box or first.size is not before.size):
-            self.mark_random_crop()
+    @property
+    def first_resample(self) -> Resample:
+        assert isinstance(self._steps[0], Resample)
+        return self._steps[0]
 
     @property
     def has_random_crop(self) -> bool:
@@ -173,9 +166,7 @@ class ImagePlan:
 
     def mark_random_crop(self) -> None:
         """Keep the engine from caching the first Resample's result, which no epoch would reuse."""
-        first = self._steps[0]
-        assert isinstance(first, Resample)
-        self._steps[0] = replace(first, is_random=True)
+        self._steps[0] = replace(self.first_resample, is_random=True)
 
     def view(self, compact: bool = False) -> View:
         """The planned steps. With `compact`, the output keeps its layout but stays uint8."""

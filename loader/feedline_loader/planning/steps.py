@@ -69,7 +69,7 @@ class Resample:
 
     def with_minimal_window(self) -> "Resample":
         """The same step with its window shrunk to what the filter reads, so less is decoded."""
-        if self.filter is None:
+        if self.filter is None or (self.box == self.window).all():
             return self
         reach = (2 if self.filter == "bicubic" else 1) * np.maximum(self.scale(), 1) + 1
         start = np.maximum(np.floor(self.box[:, :2] - reach), self.window[:, :2])

@@ -101,9 +101,8 @@ class TFRecordSource(ShardSource):
         for index, key in enumerate(keys):
             if key in self.table_columns:
                 values[index] = list(map(_as_text, values[index]))
-        return Rows(
-            dict(zip(columns, values, strict=True)), errors, dict(zip(columns, sizes, strict=True))
-        )
+        image_sizes = {column: sizes[index] for index, column in enumerate(columns)}
+        return Rows(dict(zip(columns, values, strict=True)), errors, image_sizes)
 
     def with_window(self, size: int) -> "TFRecordSource":
         source = super().with_window(size)
