@@ -37,6 +37,13 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """The array itself if it is writable and aligned, and otherwise a copy that is."""
+    if array.size and array.flags.carray and address_of(array.data) % ALIGNMENT == 0:
+        return array
+    return aligned_copy(array)
+
+
 def address_of(memory: memoryview) -> int:
     """Where writable, non-empty memory starts. Several times faster than `array.ctypes.data`."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))

@@ -100,8 +100,10 @@ class Finisher:
             if not isinstance(edit, Erase):
                 edits.append(edit)
             elif edit.row in rows:
-                index = None if edit.noise is None else len(noise)
-                noise += [] if edit.noise is None else [self.noise[edit.noise]]
+                index = None
+                if edit.noise is not None:
+                    index = len(noise)
+                    noise.append(self.noise[edit.noise])
                 edits.append(Erase(edit.row - rows.start, edit.box, edit.value, index))
         return replace(self, edits=tuple(edits), noise=noise)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_protocol.columns import ALIGNMENT, aligned_copy, stack_rows
+from feedline_protocol.columns import aligned, stack_rows
 from feedline_protocol.errors import BatchError
 from feedline_protocol.nested import (
     Arrays,
@@ -49,8 +49,7 @@ def stack_samples(column: Sequence[NestedRow], field: str, names: Sequence[str])
     def stack(node: Node, place: str) -> Any:
         if isinstance(node, Arrays):
             # The rows may be a slice of a group of batches, which can start anywhere.
-            array = node.stack.joined()
-            return aligned_copy(array) if array.ctypes.data % ALIGNMENT else array
+            return aligned(node.stack.joined())
         if isinstance(node, Container):
             fill = fill_container(node)
             keys = _keys(fill(node.items))

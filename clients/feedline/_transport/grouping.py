@@ -21,7 +21,10 @@ from feedline_protocol.ops import AspectBuckets, Pad
 from feedline_protocol.ops.mixing import Mixing
 from feedline_protocol.recipe import Recipe
 
-_MAX_GROUP_BYTES = 20 << 20
+# Values are counted, not bytes, so that images are grouped alike whether they are compact or not.
+_MAX_GROUP_VALUES = 20 << 20
+# A server with many threads asks for many open requests, each of which takes shared memory.
+_MAX_OPEN_GROUP_BYTES = 1 << 30
 _MAX_GROUP_SAMPLES = 64
 # A small batch may still be slow to make, so few are grouped, and only once the run proves long.
 _MAX_GROUP_BATCHES = 4
@@ -42,7 +45,7 @@ class Grouper:
         self._unbatched = unbatched
         # With these ops, a sample's values depend on the other rows of its request.
         self._may_group = not any(field.has(Pad, Mixing, AspectBuckets) for field in recipe.fields)
-        self._steps_seen = self._bytes_seen = 0
+        self._steps_seen = self._values_seen = self._bytes_seen = 0
 
     @property
     def size(self) -> int:
@@ -56,7 +59,9 @@ class Grouper:
             most = min(_MAX_GROUP_SAMPLES, 4 * seen)
         else:
             most = min(_MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
-        steps = max(1, min(most, _MAX_GROUP_BYTES * seen // max(1, self._bytes_seen)))
+        open_bytes = self._bytes_seen * self.pool.prefetch_depth()
+        most = min(most, _MAX_OPEN_GROUP_BYTES * seen // max(1, open_bytes))
+        steps = max(1, min(most, _MAX_GROUP_VALUES * seen // max(1, self._values_seen)))
         return 1 << (steps.bit_length() - 1)
 
     def fetch(self, steps: Sequence[Ids]) -> _Replies:
@@ -100,13 +105,16 @@ class Grouper:
 
     def _count(self, steps: int, reply: Future[ReceivedBatch]) -> None:
         if self._may_group and not (reply.cancelled() or reply.exception()):
-            self._bytes_seen += sum(map(_nbytes, reply.result().columns.values()))
+            for column in reply.result().columns.values():
+                self._bytes_seen += (nbytes := _nbytes(column))
+                self._values_seen += nbytes // getattr(column, "itemsize", 1)
             self._steps_seen += steps
 
     def _keeps_types(self, reply: ReceivedBatch) -> bool:
         """False if a record of an unusual type may have changed the type of the other rows."""
         return all(
-            self._specs[name].dtype in (*_UNTYPED, str(getattr(column[0], "dtype", "")))
+            (dtype := self._specs[name].dtype) in _UNTYPED
+            or getattr(column[0], "dtype", None) == dtype
             for name, column in reply.columns.items()
             if name not in reply.compact
         )

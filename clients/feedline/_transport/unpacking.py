@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline._transport.shared_memory import MappedSlot, SlotTable
 from feedline_protocol import messages, nested
-from feedline_protocol.columns import ALIGNMENT, address_of, aligned_copy, aligned_empty
+from feedline_protocol.columns import aligned, aligned_empty
 from feedline_protocol.edits import Finisher
 from feedline_protocol.framing import ROW_TYPE, texts_of
 from feedline_protocol.keyed import Ids
@@ -81,7 +81,7 @@ def unpack(
             memory = slots.view(column.buffer.slot)
             used_slots.append(slots.mapped(column.buffer.slot))
         else:
-            memory = _aligned(frames[column.buffer.frame or 0])
+            memory = aligned(np.frombuffer(frames[column.buffer.frame or 0], np.uint8))
         if isinstance(column, messages.DenseColumn):
             return _view(memory, 0, column.shape, column.dtype)
         if isinstance(column, messages.NestedColumn):
@@ -104,7 +104,7 @@ def unpack(
         slots.retire(reply.retired)
     return ReceivedBatch(
         columns,
-        ids=np.frombuffer(_aligned(memoryview(reply.ids)), ROW_TYPE),
+        ids=aligned(np.frombuffer(reply.ids, ROW_TYPE)),
         names=texts_of(reply.names),
         bad=reply.bad,
         warnings=reply.warnings,
@@ -121,18 +121,8 @@ def unpack(
 def _rows_of(column: Any, start: int, stop: int) -> Any:
     """A slice of a column, which is a copy only if it would not be aligned."""
     rows = column[start:stop]
-    if isinstance(rows, list) or start * rows.strides[0] % ALIGNMENT == 0:
-        return rows
-    return aligned_copy(rows)
+    return rows if isinstance(rows, list) else aligned(rows)
 
 
 def _view(data: NDArray[np.uint8], start: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     return np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
-
-
-def _aligned(frame: memoryview) -> NDArray[np.uint8]:
-    """The frame as a writable and aligned array, which is a copy only if it has to be."""
-    received = np.frombuffer(frame, np.uint8)
-    if len(frame) and not frame.readonly and address_of(frame) % ALIGNMENT == 0:
-        return received
-    return aligned_copy(received)

@@ -35,17 +35,15 @@ def request_sizes(monkeypatch):
     return sizes
 
 
-def described(samples):
-    return [
-        (
-            (sample.ids, sample.names, sample.mask, sample.epoch),
-            [
-                (type(value), np.shape(value), np.asarray(value).tobytes())
-                for value in sample.values()
-            ],
-        )
-        for sample in samples
-    ]
+def values(column):
+    if isinstance(column, list):
+        return [values(row) for row in column]
+    array = np.asarray(column)
+    return type(column), array.shape, array.dtype, array.tobytes()
+
+
+def described(batches):
+    return [values([b.ids, b.names, b.mask, b.epoch, *b.values()]) for b in batches]
 
 
 @pytest.mark.parametrize("options", [{}, {"shared_memory": False}, {"transform": lambda s: s}])
@@ -95,15 +93,24 @@ def test_a_samplers_error_comes_after_the_samples_before_it(photos, server):
         assert seen == list(range(21))
 
 
-def test_groups_are_limited_by_bytes_and_by_prefetch(photos, server, request_sizes, monkeypatch):
+def test_groups_are_limited_by_size_and_by_prefetch(photos, server, request_sizes, monkeypatch):
     recipe = labels_only(photos, 100, batch_size=None)
     with Loader(recipe, server, prefetch=16) as loader:
         assert all(sum(request_sizes) <= count + 16 for count, _ in enumerate(loader, 1))
     assert max(request_sizes) == 4
     request_sizes.clear()
-    monkeypatch.setattr(grouping, "_MAX_GROUP_BYTES", 10 * 8)
+    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 10)
     assert len(epoch_of(recipe, server)) == 100
     assert max(request_sizes) == 8
+
+
+def test_a_server_that_asks_for_many_requests_gets_smaller_groups(
+    photos, server, request_sizes, monkeypatch
+):
+    monkeypatch.setattr(ServerPool, "prefetch_depth", lambda pool: 20)
+    monkeypatch.setattr(grouping, "_MAX_OPEN_GROUP_BYTES", 20 * 5 * np.int64().nbytes)
+    assert len(epoch_of(labels_only(photos, 400, batch_size=None), server)) == 400
+    assert max(request_sizes) == 4
 
 
 def test_kept_samples_hold_no_shared_memory(photos, server, monkeypatch):
@@ -159,22 +166,8 @@ def test_a_transform_runs_no_further_ahead_than_it_would_without_groups(photos, 
 
 def batches_of(recipe, server, **options):
     """Each batch's values, and the state after it."""
-
-    def values(column):
-        if isinstance(column, list):
-            return [values(row) for row in column]
-        return (
-            type(column),
-            np.shape(column),
-            np.asarray(column).dtype,
-            np.asarray(column).tobytes(),
-        )
-
     with Loader(recipe, server, **options) as loader:
-        steps = [
-            (values([batch.ids, batch.names, batch.mask, *batch.values()]), loader.state_dict())
-            for batch in loader
-        ]
+        steps = [(described([batch]), loader.state_dict()) for batch in loader]
         return steps, [loader.stats()[key] for key in ("batches", "samples", "bad_samples")]
 
 
@@ -194,6 +187,16 @@ def test_groups_of_batches_give_the_values_and_states_of_single_requests(
     assert max(request_sizes) == 3
     assert batches_of(recipe, server, **options) == alone
     assert max(request_sizes) == 12
+
+
+def test_images_are_grouped_alike_whether_they_are_compact_or_not(
+    photos, server, request_sizes, monkeypatch
+):
+    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 7 * 9 * 9 * 3)
+    for compact in (True, False):
+        request_sizes.clear()
+        epoch_of(small_images(photos), server, compact=compact)
+        assert max(request_sizes) == 6
 
 
 def test_the_batches_of_a_group_are_aligned(photos, server, request_sizes):
