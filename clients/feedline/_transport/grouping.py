@@ -26,9 +26,9 @@ _MAX_GROUP_VALUES = 20 << 20
 # A server with many threads asks for many open requests, each of which takes shared memory.
 _MAX_OPEN_GROUP_BYTES = 1 << 30
 _MAX_GROUP_SAMPLES = 64
-# A small batch may still be slow to make, so few are grouped, and only once the run proves long.
+# A small batch may still be slow to make, so few are grouped, and none in a very short run.
 _MAX_GROUP_BATCHES = 4
-_BATCHES_SEEN_PER_GROUPED_BATCH = 16
+_BATCHES_SEEN_PER_GROUPED_BATCH = 4
 _UNTYPED = ("str", "bytes", NESTED_DTYPE)
 
 _Replies = Sequence[Future[ReceivedBatch]]

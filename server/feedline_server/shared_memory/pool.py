@@ -107,10 +107,15 @@ class SlotPool:
                 best = min(reversed(fitting), key=lambda slot: len(slot.memory))
                 self._free.remove(best)
                 return best
-            if len(self._slots) >= _MAX_SLOTS_PER_CLIENT:
-                if not self._free:
-                    return None
-                self._retire(self._free.pop(0))
+            # When batches grow, as groups do, each new slot replaces an old one. A much smaller
+            # slot is kept if there is room, because it probably serves another field.
+            is_full = len(self._slots) >= _MAX_SLOTS_PER_CLIENT
+            outgrown = [slot for slot in self._free if is_full or 3 * len(slot.memory) > size]
+            if outgrown:
+                self._free.remove(outgrown[0])
+                self._retire(outgrown[0])
+            elif is_full:
+                return None
             # Rounded up, so that batches of varying size still find slots to reuse.
             granularity = max(mmap.PAGESIZE, 1 << (size.bit_length() - 5))
             size = math.ceil(size / granularity) * granularity

@@ -74,6 +74,17 @@ def test_slots_stay_below_the_tightest_control_group(tmp_path, monkeypatch, limi
     pool.close()
 
 
+def test_a_new_slot_replaces_one_that_batches_have_outgrown():
+    budget = SharedMemoryBudget(2**60)
+    pool = SlotPool(budget, channel=None)
+    pool.return_unused([mask := pool.acquire(MB), image := pool.acquire(4 * MB)])
+    pool.acquire(8 * MB)
+    assert budget.used == 9 * MB
+    assert pool.send_to_client([]) == (image.id,)
+    assert pool.acquire(MB) is mask
+    pool.close()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_batch_that_a_forked_child_holds_is_not_overwritten(recipe, server):
     context = multiprocessing.get_context("fork")
