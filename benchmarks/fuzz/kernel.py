@@ -33,6 +33,7 @@ PILLOW_FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
 }
+FILTERS = [*PILLOW_FILTERS, "bilinear_opencv"]
 PADDING_MODES = ["constant", "edge", "reflect", "symmetric"]
 FILL = 114
 
@@ -108,7 +109,7 @@ def draw_case(random: np.random.Generator) -> Case:
         padding=padding,
         size=(int(bottom - top), int(right - left)) if plain_crop else draw_sides(random),
         flip=int(random.integers(4)),
-        filter=str(random.choice([*PILLOW_FILTERS, "bilinear_opencv"])),
+        filter=str(random.choice(FILTERS)),
         dtype=str(random.choice(["uint8", "float16", "float32"])),
         planar=bool(random.integers(2)),
         scale=scale,
@@ -177,11 +178,18 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     noise = np.frombuffer(random.bytes(len(points)), np.uint64) >> int(random.choice([0, 16, 31]))
     wrong = (np.frombuffer(points, np.uint64) ^ noise).tobytes()
     windows = np.array([window, window, window + whole.shape[0]])
-    actual, expected = np.zeros((3, 9, 40, 3), np.uint8), np.zeros((1, 9, 40, 3), np.uint8)
-    settings, boxes = ("bicubic", (1, 1, 1), (0, 0, 0), False), windows.astype(float)
-    kernel.resample([whole], windows[:1], boxes[:1], None, expected, *settings)
+    # Only what the filter reads is decoded, so the box is often much smaller than the window.
+    is_whole = random.random() < 0.3
+    box = np.transpose([draw_interval(random, side, is_whole) for side in window[2:] - window[:2]])
+    boxes = np.tile(windows[:, :2], 2) + box.ravel().astype(float)
+    boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2] + 1e-9)
+    size = box[1] - box[0] if is_whole and random.random() < 0.5 else random.integers(1, 60, 2)
+    actual, expected = np.zeros((3, *size, 3), np.uint8), np.zeros((1, *size, 3), np.uint8)
+    settings = (str(random.choice(FILTERS)), (1, 1, 1), (0, 0, 0), False)
+    flips = random.random((3, 2)) < 0.5
+    kernel.resample([whole], windows[:1], boxes[:1], flips[:1], expected, *settings)
     jpegs = {"entry_points": [points, wrong, points], "exif": True}
-    skipped, _ = kernel.resample([file] * 3, windows, boxes, None, actual, *settings, **jpegs)
+    skipped, _ = kernel.resample([file] * 3, windows, boxes, flips, actual, *settings, **jpegs)
     assert skipped in ([2], [1, 2])
     assert np.array_equal(actual[:1], expected)
     grey, settings = np.zeros((3, 9, 40, 1), np.uint8), ("nearest", (1,), (0,), False)
@@ -225,7 +233,7 @@ def fuzz(kernel: ModuleType, seed: int, seconds: float) -> None:
         )
         assert expected_output(case) in (None, fastest), f"Pillow or NumPy differs at {label}"
         check_adjustments(kernel, np.random.default_rng([seed, count]))
-        if count % 10 == 0:
+        if count % 2 == 0:
             check_jpeg(kernel, np.random.default_rng([seed, count]))
         count += 1
     print(f"{count} cases passed ({kernel.simd} against portable, seed {seed})")

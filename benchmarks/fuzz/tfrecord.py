@@ -3,6 +3,7 @@
 Payloads: if the C parser accepts a payload, protobuf must read the same values from it.
 Shards: a damaged shard is refused with a FeedlineError, or gives only records that were written.
 Spans: whatever the offsets and the buffer's size, a span is unread or holds the file's bytes.
+Long records: the C reader reads an intact record, and leaves one with a changed bit unread.
 
     python benchmarks/fuzz/tfrecord.py --seconds 60 --seed 0
 """
@@ -35,6 +36,8 @@ from feedline_protocol.sources import TFRecord
 KEYS = ("a", "b", "image", "")
 INTERESTING_BYTES = b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"
 PAYLOADS_PER_SHARD = 100
+# As in record.c: where the checksum changes its method, and the pieces that a record is read in.
+MIN_XOR_BYTES, PIECE_BYTES = 5307, 256 << 10
 
 
 def mutate(data: bytes, rng: random.Random) -> bytes:
@@ -152,6 +155,29 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
     return f"batches of spans with {len(unread)} of 2 unread{', stacked' if is_stacked else ''}"
 
 
+def fuzz_long_record(rng: random.Random, native: Any, path: Path) -> str:
+    rest = rng.choice((0, MIN_XOR_BYTES, rng.randrange(PIECE_BYTES))) + rng.randint(-64, 32)
+    image = rng.randbytes(max(0, rng.randrange(3) * PIECE_BYTES + rest))
+    record = bytearray(frame_record(encode_example({"image": image})))
+    offset, checksum = rng.randrange(64), int.from_bytes(record[-4:], "little")
+    if is_damaged := rng.random() < 0.5:
+        at = rng.choice((rng.randrange(len(record)), rng.randint(-20, 20)))
+        record[at] ^= 1 << rng.randrange(8)
+    path.write_bytes(bytes(offset) + record)
+    (images,), unread, _ = native.read_into(
+        np.empty(len(record) + 64, np.uint8).data,
+        np.zeros((1, 1, 2), np.int64),
+        (bytes(path),),
+        np.array([[offset, len(record), checksum]]),
+        ("image",),
+        (bytes(path.parent) + b"/",),
+        *(sys.maxsize, sys.maxsize),
+    )
+    assert list(unread) == [0] * is_damaged, len(record)
+    assert is_damaged or comparable(images) == [image], len(record)
+    return f"long records {'unread' if is_damaged else 'read'}"
+
+
 def fuzz(native: Any, seed: int, seconds: float) -> None:
     vars(spans).update(read_into=native.read_into, HAS_EXTENSION=True)
     rng, path = random.Random(seed), Path(native.__file__).resolve().with_name("file")
@@ -160,6 +186,7 @@ def fuzz(native: Any, seed: int, seconds: float) -> None:
     while time.monotonic() < deadline:
         outcomes.update(fuzz_payload(rng, native) for _ in range(PAYLOADS_PER_SHARD))
         outcomes.update(fuzz_spans(rng, native, path) for _ in range(PAYLOADS_PER_SHARD))
+        outcomes.update(fuzz_long_record(rng, native, path) for _ in range(PAYLOADS_PER_SHARD))
         outcomes[fuzz_shard(rng)] += 1
     for outcome, count in sorted(outcomes.items()):
         print(f"{count:>10,} {outcome}")

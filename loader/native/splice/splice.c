@@ -76,7 +76,7 @@ typedef struct {
 
 /* Copies whole bytes that begin `shift` bits into `from`. It may write up to 7 bytes too many. */
 static void copy_shifted(uint8_t *restrict to, const uint8_t *from, unsigned shift, size_t bytes) {
-    const uint64_t high = 0x0101010101010101 * (uint8_t)(0xFF << shift);
+    const uint64_t high = 0x0101010101010101u * (uint8_t)(0xFF << shift);
     for (size_t at = 0; at < bytes; at += 8) {
         uint64_t these, next;
         memcpy(&these, from + at, 8), memcpy(&next, from + at + 1, 8);
