@@ -36,12 +36,13 @@ class SharedMemoryBudget:
         self._cgroups = cgroup_folders("memory")
         self._lock = threading.Lock()
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, replaced: int = 0) -> None:
+        """`replaced` is the number of bytes that the caller will release if this succeeds."""
         # Check first: Linux overcommits, so it would kill a process rather than refuse the memory.
         if size > spare_bytes(self._cgroups):
             raise OSError("the server's machine or container is nearly out of memory")
         with self._lock:
-            if self.used + size > self.limit:
+            if self.used + size - replaced > self.limit:
                 raise OSError(f"the server's --shared-memory of {self.limit:,} bytes is used up")
             self.used += size
 
@@ -111,15 +112,16 @@ class SlotPool:
             # slot is kept if there is room, because it probably serves another field.
             is_full = len(self._slots) >= _MAX_SLOTS_PER_CLIENT
             outgrown = [slot for slot in self._free if is_full or 3 * len(slot.memory) > size]
-            if outgrown:
-                self._free.remove(outgrown[0])
-                self._retire(outgrown[0])
-            elif is_full:
+            if is_full and not outgrown:
                 return None
             # Rounded up, so that batches of varying size still find slots to reuse.
             granularity = max(mmap.PAGESIZE, 1 << (size.bit_length() - 5))
             size = math.ceil(size / granularity) * granularity
-            self._budget.reserve(size)
+            # Reserve first, or a pool short of memory would retire and remake slots forever.
+            self._budget.reserve(size, replaced=len(outgrown[0].memory) if outgrown else 0)
+            if outgrown:
+                self._free.remove(outgrown[0])
+                self._retire(outgrown[0])
             id = next(self._ids)
         try:
             slot = Slot.create(id, size)

@@ -85,6 +85,18 @@ def test_a_new_slot_replaces_one_that_batches_have_outgrown():
     pool.close()
 
 
+def test_a_slot_is_retired_only_if_its_replacement_fits_the_budget():
+    budget = SharedMemoryBudget(7 * MB)
+    pool = SlotPool(budget, channel=None)
+    pool.return_unused([slot := pool.acquire(4 * MB)])
+    with pytest.raises(OSError, match="used up"):
+        pool.acquire(8 * MB)
+    assert pool.send_to_client([]) == ()
+    pool.acquire(6 * MB)
+    assert (pool.send_to_client([]), budget.used) == ((slot.id,), 6 * MB)
+    pool.close()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_batch_that_a_forked_child_holds_is_not_overwritten(recipe, server):
     context = multiprocessing.get_context("fork")
