@@ -204,7 +204,7 @@ class Prefetcher:
     def _start_transforms(self, requests: deque[deque[_PendingStep]], max_requests: int) -> None:
         """Give the transform thread as many steps as the window would hold without groups.
 
-        A group's size is limited by the bytes that arrive, but a transform's results can be far
+        A group's size is limited by the data that arrives, but a transform's results can be far
         larger than that, and are wasted if the loop ends early.
         """
         if self._thread:

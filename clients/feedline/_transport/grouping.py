@@ -51,8 +51,8 @@ class Grouper:
     def size(self) -> int:
         """The number of steps to put in a group: a power of two, which grows as replies arrive.
 
-        It does not depend on timing, so jobs that read the same samples soon make the same groups,
-        which a server builds once.
+        It does not depend on timing, so jobs that read the same samples from the same servers soon
+        make the same groups, which a server builds once.
         """
         seen = self._steps_seen
         if self._unbatched:
@@ -107,7 +107,8 @@ class Grouper:
         if self._may_group and not (reply.cancelled() or reply.exception()):
             for column in reply.result().columns.values():
                 self._bytes_seen += (nbytes := _nbytes(column))
-                self._values_seen += nbytes // getattr(column, "itemsize", 1)
+                array = column[0] if isinstance(column, list) and column else column
+                self._values_seen += nbytes // getattr(array, "itemsize", 1)
             self._steps_seen += steps
 
     def _keeps_types(self, reply: ReceivedBatch) -> bool:

@@ -199,6 +199,20 @@ def test_images_are_grouped_alike_whether_they_are_compact_or_not(
         assert max(request_sizes) == 6
 
 
+def test_images_of_unequal_sizes_are_also_counted_by_their_values(
+    photos, server, request_sizes, monkeypatch
+):
+    source = small_images(photos).source
+    field = Field("image", [ops.Decode(), ops.Resize(9), ops.Normalize(0.5, 0.5), ops.Ragged()])
+    recipe = Recipe(source, [field], batch_size=4, shuffle=False)
+    images = epoch_of(recipe, server)[0]["image"]
+    assert isinstance(images, list)
+    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 2 * sum(image.size for image in images))
+    request_sizes.clear()
+    epoch_of(recipe, server)
+    assert max(request_sizes) == 8
+
+
 def test_the_batches_of_a_group_are_aligned(photos, server, request_sizes):
     for batch in epoch_of(small_images(photos), server):
         assert {array.ctypes.data % 64 for array in (batch.ids, *batch.values())} == {0}
