@@ -12,7 +12,8 @@ from support.servers import FEEDLINE
 
 pytestmark = pytest.mark.slow
 
-QUICK = ["--rounds", "2", "--batches", "2", "--size", "32"]
+# A round has whole groups of batches, and every group size divides 4.
+QUICK = ["--rounds", "2", "--batches", "4", "--size", "32"]
 REPORT_KEYS = [
     "source",
     "synthetic",
@@ -61,7 +62,7 @@ def test_the_ratio_to_dali_is_taken_round_by_round(photos, server, tmp_path):
     flags = ["--batch-size", 4, "--compare", "dali", "--json", "--plot", tmp_path / "chart.png"]
     report = json.loads(bench(photos, "--server", server, *QUICK, *flags))
     ours, dali = report["results"]
-    assert (report["synthetic"], ours["samples"], ours["batches_timed"]) == (False, 24, 4)
+    assert (report["synthetic"], ours["samples"], ours["batches_timed"]) == (False, 24, 8)
     assert (dali["loader"], dali["threads"]) == ("dali", ours["threads"])
     pairs = zip(*(result["images_per_second"]["rounds"] for result in (ours, dali)), strict=True)
     assert dali["feedline_ratio"]["rounds"] == [a / b for a, b in pairs]
