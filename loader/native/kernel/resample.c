@@ -7,9 +7,9 @@
  * while it is still in the CPU cache. */
 #include "kernel.h"
 
-/* A strip is short enough to stay in the first-level cache and to let the arithmetic overlap the
- * writes to memory, but long enough that the calls for it cost little. */
-enum { MIN_STRIP_ROWS = 2, STRIP_PIXELS = 2048, PREFETCH_ROWS = 6 };
+/* A crop mostly waits for memory, and short strips let its reads and writes overlap. A resize
+ * mostly computes, and longer strips save calls. */
+enum { CROP_STRIP_PIXELS = 512, RESIZE_STRIP_PIXELS = 2048, MIN_STRIP_ROWS = 2, PREFETCH_ROWS = 6 };
 
 /* Prefetches a row explicitly, because a crop's rows are too short and far apart for the hardware
  * prefetcher. Inlining is forced because GCC drops calls to a function that only prefetches. */
@@ -21,8 +21,8 @@ static inline __attribute__((always_inline)) void prefetch(const uint8_t *row, p
 static int plane_count(const Job *job) { return job->planar ? job->channels : 1; }
 
 /* A narrow image gets more rows per strip, or the cost of the calls would dominate. */
-static ptrdiff_t strip_rows(const Job *job) {
-    return larger(MIN_STRIP_ROWS, STRIP_PIXELS / job->x.output_size);
+static ptrdiff_t strip_rows(const Job *job, ptrdiff_t pixels) {
+    return larger(MIN_STRIP_ROWS, pixels / job->x.output_size);
 }
 
 /* The elements in one row of one plane. */
@@ -39,7 +39,7 @@ static void write_strip(const Job *job, const Backend *backend, const uint8_t *s
 }
 
 static bool crop(const Job *job, const Backend *backend) {
-    ptrdiff_t height = job->y.output_size, step = strip_rows(job);
+    ptrdiff_t height = job->y.output_size, step = strip_rows(job, CROP_STRIP_PIXELS);
     ptrdiff_t plane_stride = step * row_length(job);
     uint8_t *strip = scratch_reserve(SCRATCH_PIXELS, plane_count(job) * plane_stride);
     if (!strip) return false;
@@ -75,7 +75,7 @@ static bool init_workspace(const Job *job, const Axes *axes, Workspace *work) {
     size_t columns = (work->x.span + 1) * job->channels * CHUNK;
     size_t filtered = work->middle_stride * CHUNK;
     size_t middle = (round_up(work->y.span, CHUNK) + 1) * work->middle_stride + CHUNK;
-    size_t strip = strip_rows(job) * row_length(job) + CHUNK;
+    size_t strip = strip_rows(job, RESIZE_STRIP_PIXELS) * row_length(job) + CHUNK;
     work->columns = scratch_reserve(SCRATCH_PIXELS, columns + filtered + middle + strip);
     if (!work->columns) return false;
     work->filtered = work->columns + columns;
@@ -119,7 +119,8 @@ static void horizontal_pass(const Job *job, const Backend *backend, const Worksp
 }
 
 static void vertical_pass(const Job *job, const Backend *backend, const Workspace *work) {
-    ptrdiff_t length = row_length(job), height = job->y.output_size, step = strip_rows(job);
+    ptrdiff_t length = row_length(job), height = job->y.output_size;
+    ptrdiff_t step = strip_rows(job, RESIZE_STRIP_PIXELS);
     for (ptrdiff_t top = 0; top < height; top += step) {
         ptrdiff_t rows = smaller(step, height - top);
         for (int plane = 0; plane < plane_count(job); plane++) {
