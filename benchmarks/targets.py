@@ -209,7 +209,9 @@ class Targets:
         print(f"      CPU time per image: {ours:,.0f} and {theirs:,.0f} µs")
 
     def check_against_dali(self, what, target, recipe, **options):
-        processes = self.time_pair(on_cpu_server(recipe, **options), recipe)
+        # Without a cache, a second holds so few groups of batches that one more is 10% of the rate.
+        seconds = 1.0 if "cache" in options else 4.0
+        processes = self.time_pair(on_cpu_server(recipe, **options), recipe, seconds)
         self.check_ratio(f"{what} / DALI", target, processes)
         return processes
 
