@@ -100,7 +100,7 @@ class SeveralJobs(FeedlineLoader):
 
     def next_batch(self):
         self._batches_read += 1
-        return next(self._jobs[self._batches_read % self.burst_size])["image"]
+        return next(self._jobs[self._batches_read % len(self._jobs)])["image"]
 
 
 def on_slow_storage(recipe, milliseconds, scratch):
