@@ -44,7 +44,8 @@ TARGET = 0.8
 LATENCY = 0.02
 COUNT = 1024
 BATCH_SIZE = 64
-UNTIMED_BATCHES = 6
+# More than the four groups of two batches that a one-thread server is asked for in advance.
+UNTIMED_BATCHES = 12
 SHARDS = 16
 MAX_READS_PER_EPOCH = 1.2
 MIN_SAMPLES_PER_REQUEST = 10
@@ -254,7 +255,7 @@ def main() -> int:
     parser.add_argument("--rclone", default=shutil.which("rclone"), help="the program's path")
     parser.add_argument("--only", choices=["folder", "shards"])
     parser.add_argument("--rounds", type=int, default=5, help="rounds of the folder")
-    parser.add_argument("--batches", type=int, default=16, help="batches per round of the folder")
+    parser.add_argument("--batches", type=int, default=32, help="batches per round of the folder")
     parser.add_argument("--epochs", type=int, default=3, help="consecutive epochs in windows")
     parser.add_argument("--samples", type=int, default=8192, help="samples in the shards")
     parser.add_argument("--window", type=int, default=512)
