@@ -60,8 +60,9 @@ class Grouper:
         else:
             most = min(_MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
         open_bytes = self._bytes_seen * self.pool.prefetch_depth()
-        most = min(most, _MAX_OPEN_GROUP_BYTES * seen // max(1, open_bytes))
-        steps = max(1, min(most, _MAX_GROUP_VALUES * seen // max(1, self._values_seen)))
+        by_bytes = _MAX_OPEN_GROUP_BYTES * seen // max(1, open_bytes)
+        by_values = _MAX_GROUP_VALUES * seen // max(1, self._values_seen)
+        steps = max(1, min(most, by_bytes, by_values))
         return 1 << (steps.bit_length() - 1)
 
     def fetch(self, steps: Sequence[Ids]) -> _Replies:

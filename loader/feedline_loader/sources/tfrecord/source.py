@@ -101,6 +101,7 @@ class TFRecordSource(ShardSource):
         for index, key in enumerate(keys):
             if key in self.table_columns:
                 values[index] = list(map(_as_text, values[index]))
+        # Indexing is faster than iterating over an array, which ends in an IndexError.
         image_sizes = {column: sizes[index] for index, column in enumerate(columns)}
         return Rows(dict(zip(columns, values, strict=True)), errors, image_sizes)
 
