@@ -23,6 +23,10 @@ from feedline_protocol.recipe import Recipe
 
 # Values are counted, not bytes, so that images are grouped alike whether they are compact or not.
 _MAX_GROUP_VALUES = 20 << 20
+# Large groups need larger slots of shared memory, which take longer to make than a short pass would
+# save. So they wait for a second epoch, or for this many steps.
+_MAX_EARLY_GROUP_VALUES = 5 << 20
+_EARLY_STEPS = 256
 # A server with many threads asks for many open requests, each of which takes shared memory.
 _MAX_OPEN_GROUP_BYTES = 1 << 30
 _MAX_GROUP_SAMPLES = 64
@@ -46,6 +50,7 @@ class Grouper:
         # With these ops, a sample's values depend on the other rows of its request.
         self._may_group = not any(field.has(Pad, Mixing, AspectBuckets) for field in recipe.fields)
         self._steps_seen = self._values_seen = self._bytes_seen = 0
+        self.is_past_first_epoch = False
 
     @property
     def size(self) -> int:
@@ -61,7 +66,9 @@ class Grouper:
             most = min(_MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
         open_bytes = self._bytes_seen * self.pool.prefetch_depth()
         by_bytes = _MAX_OPEN_GROUP_BYTES * seen // max(1, open_bytes)
-        by_values = _MAX_GROUP_VALUES * seen // max(1, self._values_seen)
+        is_early = seen < _EARLY_STEPS and not self.is_past_first_epoch
+        max_values = _MAX_EARLY_GROUP_VALUES if is_early else _MAX_GROUP_VALUES
+        by_values = max_values * seen // max(1, self._values_seen)
         steps = max(1, min(most, by_bytes, by_values))
         return 1 << (steps.bit_length() - 1)
 

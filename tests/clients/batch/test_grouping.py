@@ -3,6 +3,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -33,6 +34,11 @@ def request_sizes(monkeypatch):
         ServerPool, "fetch", lambda pool, rows: sizes.append(len(rows)) or fetch(pool, rows)
     )
     return sizes
+
+
+def limit_group_values(monkeypatch, limit):
+    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", limit)
+    monkeypatch.setattr(grouping, "_EARLY_STEPS", 0)
 
 
 def values(column):
@@ -99,7 +105,7 @@ def test_groups_are_limited_by_size_and_by_prefetch(photos, server, request_size
         assert all(sum(request_sizes) <= count + 16 for count, _ in enumerate(loader, 1))
     assert max(request_sizes) == 4
     request_sizes.clear()
-    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 10)
+    limit_group_values(monkeypatch, 10)
     assert len(epoch_of(recipe, server)) == 100
     assert max(request_sizes) == 8
 
@@ -189,10 +195,29 @@ def test_groups_of_batches_give_the_values_and_states_of_single_requests(
     assert max(request_sizes) == 12
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_large_groups_wait_for_the_second_epoch(photos, server, request_sizes, monkeypatch, passes):
+    monkeypatch.setattr(grouping, "_MAX_EARLY_GROUP_VALUES", 3)
+    with Loader(labels_only(photos, 90, batch_size=3), server, repeat=2 // passes) as loader:
+        batches = (batch for _ in range(passes) for batch in loader)
+        first_epoch = list(islice(batches, 30))
+        assert set(request_sizes) == {3}
+        ids = np.concatenate([batch.ids for batch in (*first_epoch, *batches)])
+    assert max(request_sizes) == 12
+    assert np.bincount(ids).tolist() == [2] * 90
+
+
+def test_large_groups_start_during_a_long_first_epoch(photos, server, request_sizes, monkeypatch):
+    monkeypatch.setattr(grouping, "_MAX_EARLY_GROUP_VALUES", 3)
+    assert len(epoch_of(labels_only(photos, 900, batch_size=3), server)) == 300
+    assert set(request_sizes[:256]) == {3}
+    assert max(request_sizes) == 12
+
+
 def test_images_are_grouped_alike_whether_they_are_compact_or_not(
     photos, server, request_sizes, monkeypatch
 ):
-    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 7 * 9 * 9 * 3)
+    limit_group_values(monkeypatch, 7 * 9 * 9 * 3)
     for compact in (True, False):
         request_sizes.clear()
         epoch_of(small_images(photos), server, compact=compact)
@@ -207,7 +232,7 @@ def test_images_of_unequal_sizes_are_also_counted_by_their_values(
     recipe = Recipe(source, [field], batch_size=4, shuffle=False)
     images = epoch_of(recipe, server)[0]["image"]
     assert isinstance(images, list)
-    monkeypatch.setattr(grouping, "_MAX_GROUP_VALUES", 2 * sum(image.size for image in images))
+    limit_group_values(monkeypatch, 2 * sum(image.size for image in images))
     request_sizes.clear()
     epoch_of(recipe, server)
     assert max(request_sizes) == 8
