@@ -100,8 +100,8 @@ class ServerOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = ByteSize.parse("1GB")
     cache_dir: Annotated[str, "The folder for indexes. Default: the user's cache folder."] = ""
     entry_points: Annotated[
-        ByteSize, "Space in --cache-dir for JPEG entry points, which take 3% of the images' size."
-    ] = ByteSize.parse("5GB")
+        ByteSize, "Space in --cache-dir for JPEG entry points, which take 6% of the images' size."
+    ] = ByteSize.parse("10GB")
     disk_cache: Annotated[ByteSize, "Space in --cache-dir for s3:// and gs:// data."] = ByteSize(0)
     shared_memory: Annotated[
         ByteSize, "Maximum shared memory for batches; 0 sends every batch as ZeroMQ frames."

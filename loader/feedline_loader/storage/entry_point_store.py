@@ -22,7 +22,7 @@ import psutil
 
 _HEADER_BYTES = _BUCKET_BYTES = 64
 _SEED_BYTES = 8
-_TABLE_FRACTION = 1 / 128
+_TABLE_FRACTION = 1 / 256
 _MAX_BYTES = 1 << 40
 _FULL_FRACTION = 0.99
 # Records are never evicted one by one: in a shuffled epoch, that would drop each before its next

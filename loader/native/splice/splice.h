@@ -110,9 +110,9 @@ enum { DC_BITS = 11, DC_OFFSET = 1 << (DC_BITS - 1), MAX_FILE_BYTES = 1 << 28 };
 
 Cursor cursor_at(EntryPoint point);
 
-/* Entry points take 1/32 of a file's size. A small file is decoded whole, and has none. */
+/* Entry points take 1/16 of a file's size. A small file is decoded whole, and has none. */
 static inline size_t entry_point_count(size_t file_bytes) {
-    return file_bytes < 8192 || file_bytes >= MAX_FILE_BYTES ? 0 : file_bytes / 256;
+    return file_bytes < 8192 || file_bytes >= MAX_FILE_BYTES ? 0 : file_bytes / 128;
 }
 
 /* Reads every code, and fills `points`, which has room for `count` entry points. */

@@ -59,9 +59,9 @@ def test_a_damaged_store_changes_no_entry_point_and_is_refilled(tmp_path, seed):
 def test_the_folder_stays_within_the_limit_and_a_long_full_store_starts_again(tmp_path):
     fill(EntryPointStore(tmp_path, LIMIT))
     many = [file.replace(b"JFIF", b"JFI%c" % letter) for letter in b"abcd" for file in FILES]
-    store = EntryPointStore(tmp_path, 80_000)
+    store = EntryPointStore(tmp_path, 160_000)
     assert fill(store, many) == POINTS * 4
-    assert 70_000 < file_in(tmp_path).stat().st_size <= 80_000
+    assert 150_000 < file_in(tmp_path).stat().st_size <= 160_000
     fill(store)
     assert hits(store) == 0
     os.utime(file_in(tmp_path), (0, 0))
@@ -109,5 +109,5 @@ def test_a_server_keeps_entry_points_by_default_and_they_change_no_pixel(tmp_pat
         with Server(data, "--cache-dir", tmp_path, *flags) as server:
             seen.append(fingerprints(Loader(recipe, server.address, repeat=2)))
     assert seen[0] == seen[1] == seen[2]
-    assert hits(EntryPointStore(tmp_path, 5 << 30)) == len(FILES)
+    assert hits(EntryPointStore(tmp_path, 10 << 30)) == len(FILES)
     assert len(list(data.iterdir())) == len(FILES)
