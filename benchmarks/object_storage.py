@@ -30,22 +30,25 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from harness import Server
 
-from feedline import Batch, Loader, Sampling, presets
+from feedline import Loader, Sampling, presets
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
+from feedline_server.cli.bench.feedline_client import FeedlineLoader, ServerSettings
+from feedline_server.cli.bench.results import Quartiles
+from feedline_server.cli.bench.rounds import RoundLength, RoundRunner
 
 TARGET = 0.8
 LATENCY = 0.02
 COUNT = 1024
 BATCH_SIZE = 64
-# More than the four groups of two batches that a one-thread server is asked for in advance.
-UNTIMED_BATCHES = 12
 SHARDS = 16
 MAX_READS_PER_EPOCH = 1.2
 MIN_SAMPLES_PER_REQUEST = 10
@@ -126,58 +129,34 @@ def isolate_aws_settings(endpoint: str) -> None:
     )
 
 
-def cpu_seconds(server: int) -> tuple[float, float]:
-    """The CPU seconds of one Feedline server, and of the object store with its relay."""
-    used = {child.pid: sum(child.cpu_times()[:2]) for child in psutil.Process().children()}
-    return used.pop(server), sum(used.values())
-
-
-def measure(batches: Iterator[Batch], server: int, count: int) -> list[float]:
-    """Images per second, then Feedline's and the store's CPU milliseconds per image."""
-    before = cpu_seconds(server)
-    # Do not time the batches that were prefetched during the other loader's round.
-    for _ in range(UNTIMED_BATCHES):
-        next(batches)
-    began = time.perf_counter()
-    images = sum(len(batch.ids) for batch in itertools.islice(batches, count))
-    rate = images / (time.perf_counter() - began)
-    # Wait until the server is idle again, so that it made exactly as many batches as were read.
-    after = before
-    while after[0] != (after := cpu_seconds(server))[0]:
-        time.sleep(0.2)
-    made = images + UNTIMED_BATCHES * BATCH_SIZE
-    return [rate, *(1000 * (end - start) / made for start, end in zip(before, after, strict=True))]
+def cpu_seconds(server: Server) -> float:
+    return sum(psutil.Process(server.process.pid).cpu_times()[:2])
 
 
 def compare_folders(servers: dict[str, Server], folder: Path, rounds: int, batches: int) -> bool:
     """Each server reads the bucket. The one named "bucket" reads the folder as well."""
     cases = {"folder": (servers["bucket"], str(folder))}
     cases |= {name: (server, "s3://photos") for name, server in servers.items()}
-    with contextlib.ExitStack() as stack:
-        streams = {}
+    with RoundRunner(rounds, RoundLength(batches=batches)) as runner:
+        results = {}
         for name, (server, path) in cases.items():
             recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE)
-            loader = Loader(recipe, server=server.address, repeat=1_000_000)
-            streams[name] = iter(stack.enter_context(loader)), server.process.pid
-            measure(*streams[name], 1)
-        results = [
-            {name: measure(*stream, batches) for name, stream in streams.items()}
-            for _ in range(rounds)
-        ]
-    medians = {}
-    for name in streams:
-        rate, ours, store = (
-            statistics.median(measured[name][at] for measured in results) for at in range(3)
-        )
-        ratios = sorted(measured[name][0] / measured["folder"][0] for measured in results)
-        medians[name] = statistics.median(ratios)
+            factory = partial(FeedlineLoader, recipe, ServerSettings(server.address))
+            results[name] = runner.add(name, factory).rounds
+        runner.run()
+    rates = {name: [each.images_per_second for each in results[name]] for name in cases}
+    ratios = {
+        name: Quartiles.of(np.divide(rates[name], rates["folder"]).tolist()) for name in cases
+    }
+    for name, ratio in ratios.items():
+        cpu = statistics.median(each.cpu_seconds_per_image for each in results[name])
         print(
-            f"{name}: {rate:,.0f} images/s, {medians[name]:.2f} of the folder "
-            f"({ratios[0]:.2f} to {ratios[-1]:.2f}), CPU per image: {ours:.2f} ms, "
-            f"store {store:.2f} ms"
+            f"{name}: {statistics.median(rates[name]):,.0f} images/s, {ratio.median:.2f} of the "
+            f"folder (quartiles {ratio.low:.2f}-{ratio.high:.2f}), "
+            f"{1000 * cpu:.2f} ms of CPU per image"
         )
-    print(f"bucket / folder: {medians['bucket']:.2f}, target {TARGET}", flush=True)
-    return medians["bucket"] >= TARGET
+    print(f"bucket / folder: {ratios['bucket'].median:.2f}, target {TARGET}", flush=True)
+    return ratios["bucket"].median >= TARGET
 
 
 def write_tar(path: Path, photos: Sequence[Path]) -> None:
@@ -203,11 +182,11 @@ def measure_epochs(server: Server, path: str, window: int | None, epochs: int) -
     recipe = presets.imagenet_train(path, batch_size=BATCH_SIZE, sampling=sampling)
     with Loader(recipe, server=server.address) as loader:
         len(loader)  # Opens the source, which builds the index the first time.
-        before = cpu_seconds(server.process.pid)[0], requests.value, bytes_sent.value
+        before = cpu_seconds(server), requests.value, bytes_sent.value
         began = time.perf_counter()
         images = sum(len(batch.ids) for _ in range(epochs) for batch in loader)
         rate = images / (time.perf_counter() - began)
-        after = cpu_seconds(server.process.pid)[0], requests.value, bytes_sent.value
+        after = cpu_seconds(server), requests.value, bytes_sent.value
     cpu, asked, fetched = (end - start for start, end in zip(before, after, strict=True))
     return [rate, 1000 * cpu / images, asked / epochs, fetched / epochs]
 

@@ -31,7 +31,7 @@ _EARLY_STEPS = 256
 _MAX_OPEN_GROUP_BYTES = 1 << 30
 _MAX_GROUP_SAMPLES = 64
 # A small batch may still be slow to make, so few are grouped, and none in a very short run.
-_MAX_GROUP_BATCHES = 4
+MAX_GROUP_BATCHES = 4
 _BATCHES_SEEN_PER_GROUPED_BATCH = 4
 _UNTYPED = ("str", "bytes", NESTED_DTYPE)
 
@@ -63,7 +63,7 @@ class Grouper:
         if self._unbatched:
             most = min(_MAX_GROUP_SAMPLES, 4 * seen)
         else:
-            most = min(_MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
+            most = min(MAX_GROUP_BATCHES, seen // _BATCHES_SEEN_PER_GROUPED_BATCH)
         open_bytes = self._bytes_seen * self.pool.prefetch_depth()
         by_bytes = _MAX_OPEN_GROUP_BYTES * seen // max(1, open_bytes)
         is_early = seen < _EARLY_STEPS and not self.is_past_first_epoch
