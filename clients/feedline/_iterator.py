@@ -175,9 +175,8 @@ class Prefetcher:
                     self._start_transforms(requests, max_requests)
                     yield requests[0].popleft()
                 self._start_transforms(requests, max_requests)
-                ends_epoch = requests[0][0].step.cursor.ended
+                self.grouper.is_past_first_epoch |= requests[0][0].step.cursor.ended
                 yield requests.popleft().pop()
-                self.grouper.is_past_first_epoch |= ends_epoch
             if failure is not None:
                 raise failure
         finally:

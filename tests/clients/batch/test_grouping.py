@@ -195,10 +195,20 @@ def test_groups_of_batches_give_the_values_and_states_of_single_requests(
     assert max(request_sizes) == 12
 
 
-@pytest.mark.parametrize("passes", [1, 2])
-def test_large_groups_wait_for_the_second_epoch(photos, server, request_sizes, monkeypatch, passes):
+@pytest.mark.parametrize(
+    ("passes", "options"),
+    [
+        (1, {"repeat": 2}),
+        (2, {}),
+        (2, {"sampler": range(90)}),
+        (2, {"batch_sampler": np.arange(90).reshape(-1, 3).tolist()}),
+    ],
+)
+def test_large_groups_wait_for_the_second_epoch(
+    photos, server, request_sizes, monkeypatch, passes, options
+):
     monkeypatch.setattr(grouping, "_MAX_EARLY_GROUP_VALUES", 3)
-    with Loader(labels_only(photos, 90, batch_size=3), server, repeat=2 // passes) as loader:
+    with Loader(labels_only(photos, 90, batch_size=3), server, **options) as loader:
         batches = (batch for _ in range(passes) for batch in loader)
         first_epoch = list(islice(batches, 30))
         assert set(request_sizes) == {3}
