@@ -53,7 +53,9 @@ def main() -> int:
     parser.add_argument("photos")
     parser.add_argument("--server", help="by default, each loader has a private one")
     parser.add_argument("--adapters", nargs="+", choices=adapters, default=adapters)
-    parser.add_argument("--batches", type=int, default=32, help="timed in each round")
+    # A group ends with its epoch, so a few photos can give bursts of 3 or 6 batches. A round that
+    # ended inside a burst would count batches without their time.
+    parser.add_argument("--batches", type=int, default=48, help="timed in each round")
     parser.add_argument("--seconds", type=float, default=110, help="start rounds for this long")
     flags = parser.parse_args()
     if flags.batches < 1:

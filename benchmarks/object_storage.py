@@ -234,7 +234,8 @@ def main() -> int:
     parser.add_argument("--rclone", default=shutil.which("rclone"), help="the program's path")
     parser.add_argument("--only", choices=["folder", "shards"])
     parser.add_argument("--rounds", type=int, default=5, help="rounds of the folder")
-    parser.add_argument("--batches", type=int, default=32, help="batches per round of the folder")
+    # The bucket's first replies arrive together, so up to 4 batches of a round take no time.
+    parser.add_argument("--batches", type=int, default=96, help="batches per round of the folder")
     parser.add_argument("--epochs", type=int, default=3, help="consecutive epochs in windows")
     parser.add_argument("--samples", type=int, default=8192, help="samples in the shards")
     parser.add_argument("--window", type=int, default=512)
