@@ -1,22 +1,21 @@
 """Crops, resizes and flips, with torchvision's and TensorFlow's arithmetic."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from nvidia.dali import fn
 
-from feedline_loader.planning.draws import Draws, Floats
+from feedline_loader.planning.candidates import draw_candidates
+from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import image_op
 from feedline_loader.planning.image_plan import ImagePlan
-from feedline_loader.planning.steps import Padding, Points, Sizes, areas
+from feedline_loader.planning.steps import Padding, Points, Sizes
 from feedline_loader.row_errors import reject_rows
 from feedline_protocol import ops
 from feedline_protocol.errors import RecipeError
 from feedline_protocol.ops.base import height_width
 from feedline_protocol.ops.geometry import Colour, PaddingMode
 
-_SIZE_CANDIDATES = 10
 _DALI_PAD_MODES = {
     "constant": "pad",
     "edge": "clamp",
@@ -102,36 +101,17 @@ def random_resized_crop(op: ops.RandomResizedCrop, plan: ImagePlan, draws: Draws
     plan.min_size = height_width(op.size)
 
 
-def draw_candidate_sizes(
-    scale: Sequence[float] | Floats, ratio: Sequence[float], image: Sizes, draws: Draws
-) -> tuple[Floats, Floats]:
-    """The heights and the widths of several random candidates for each image.
-
-    `scale` is the range of their area, as a fraction of the image's area. `ratio` is the range of
-    their width / height.
-    """
-    share = scale[0] + (scale[1] - scale[0]) * draws.uniforms(_SIZE_CANDIDATES)
-    area = areas(image)[:, None] * share
-    low, high = np.log(ratio).tolist()
-    aspect = np.exp(low + (high - low) * draws.uniforms(_SIZE_CANDIDATES))
-    return np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
-
-
 def draw_crop(op: ops.RandomResizedCrop, image: Sizes, draws: Draws) -> tuple[Points, Sizes]:
     """Each crop's top left corner and size.
 
     The size is the first random candidate that fits in the image. If none fits, the crop is the
     largest central crop of an allowed ratio.
     """
-    heights, widths = draw_candidate_sizes(op.scale, op.ratio, image, draws)
-    fits = (np.minimum(heights, widths) > 0) & (heights <= image[:, :1]) & (widths <= image[:, 1:])
-    first_fit = np.arange(len(image)), fits.argmax(axis=1)
-    size = np.empty(image.shape, np.int64)
-    size[:, 0], size[:, 1] = heights[first_fit], widths[first_fit]
+    size = draw_candidates(op.scale, op.ratio, draws).first_that_fits(image)
     origin = (draws.uniforms(2) * (image - size + 1)).astype(np.int64)
 
-    if not (found := fits[first_fit]).all():
-        rows = ~found
+    if np.count_nonzero(size) < size.size:
+        rows = size[:, 0] == 0
         height, width = image[rows].T
         largest = np.stack([width / op.ratio[0], height * op.ratio[1]], axis=-1)
         size[rows] = np.clip(np.rint(largest).astype(np.int64), 1, image[rows])

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline_loader.ops.geometry import draw_candidate_sizes
 from feedline_loader.ops.values import as_numbers, stack_if_uniform
+from feedline_loader.planning.candidates import draw_candidates
 from feedline_loader.planning.draws import Draws, Floats
 from feedline_loader.planning.field import OpContext, value_op
 from feedline_loader.planning.steps import Array, Points, Sizes, rects
@@ -152,7 +152,7 @@ def draw_rectangles(
     scale = np.divide.outer(op.scale, counts[:, None])
     for index in range(op.max_count):
         # Swap each candidate's sides: this op's ratio is height / width, the inverse of a crop's.
-        candidates = np.stack(draw_candidate_sizes(scale, op.ratio, image, draws)[::-1], axis=-1)
+        candidates = np.stack(draw_candidates(scale, op.ratio, draws).sizes(image)[::-1], axis=-1)
         candidates = np.minimum(candidates, image[:, None]).astype(np.int64)
         fits = np.all(candidates < image[:, None], axis=-1)
         is_erased = chosen & (index < counts) & fits.any(axis=1)
