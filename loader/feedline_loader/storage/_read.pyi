@@ -38,3 +38,8 @@ def unzip_into(
 
     Any other row is None. Deflated members are unpacked into `buffer`.
     """
+
+def take_names(
+    blob: NDArray[np.uint8], offsets: NDArray[np.int64], ids: NDArray[np.int64], /
+) -> list[bytes]:
+    """`blob[offsets[id] + 1 : offsets[id + 1]]` for each id. The arrays must be contiguous."""

@@ -267,6 +267,7 @@ static PyMethodDef methods[] = {
     {"read_into", read_into, METH_VARARGS, NULL},
     {"fast_feature_values", fast_feature_values, METH_VARARGS, NULL},
     {"fast_version", fast_version, METH_VARARGS, NULL},
+    {"take_names", take_names, METH_VARARGS, NULL},
     {"load_libdeflate", load_libdeflate, METH_VARARGS, NULL},
     {"unzip_into", unzip_into, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -34,6 +34,10 @@ typedef struct {
 int open_inside(Roots roots, const char *path, int flags);
 bool read_exactly(int fd, uint8_t *to, size_t size, int64_t offset);
 
+/* names.c: a function of the module */
+
+PyObject *take_names(PyObject *module, PyObject *args);
+
 /* record.c */
 
 /* Reads a TFRecord record's payload, if its checksums are right and match the extent's. `to` must

@@ -17,6 +17,13 @@ from feedline_loader.storage.object_store.urls import ABSOLUTE_PREFIXES
 from feedline_loader.storage.versions import FileVersion, are_unchanged
 from feedline_protocol.keyed import Ids
 
+try:
+    from feedline_loader.storage._read import take_names
+except ImportError:
+    HAS_EXTENSION = False
+else:
+    HAS_EXTENSION = True
+
 INDEX_VERSION = 10
 """Part of every cache key. Increase it when the layout or the parsing of the data changes."""
 
@@ -130,6 +137,9 @@ class FileIndex:
         return self._take("masks", "mask_offsets", ids) if self.has_masks else []
 
     def _take(self, blob_key: str, offsets_key: str, ids: Ids) -> list[bytes]:
+        if HAS_EXTENSION:
+            ids = np.ascontiguousarray(ids, np.int64)
+            return take_names(self.arrays[blob_key], self.arrays[offsets_key], ids)
         blob, offsets = self.arrays[blob_key].data, self.arrays[offsets_key]
         spans = zip(offsets[ids].tolist(), offsets[ids + 1].tolist(), strict=True)
         return [blob[start + 1 : end].tobytes() for start, end in spans]
