@@ -117,7 +117,7 @@ def serve(
             if link is not None:
                 link.own_status = service.status()
             loop.run_for(seconds)
-            service.run_housekeeping()
+            service.run_housekeeping_if_due()
 
         deadline = 0.0
         # Workers need a moment to return from DALI, even if the drain timeout has passed.

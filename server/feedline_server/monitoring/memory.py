@@ -107,7 +107,7 @@ class HeapTrimmer:
 
 def _private_pages() -> int:
     try:
-        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
     except OSError:
         return 0  # Running out of descriptors must not end the event loop.
     return resident - shared

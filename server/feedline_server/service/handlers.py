@@ -30,6 +30,7 @@ from feedline_server.service.sharing import BatchSharing
 from feedline_server.shared_memory.fd_passing import SlotListener
 
 _PROGRESS_INTERVAL_SECONDS = 0.25
+_HOUSEKEEPING_INTERVAL_SECONDS = 0.5
 _READ_BYTES_PER_THREAD = 256 << 20
 
 
@@ -56,7 +57,7 @@ class Service:
         workers = self.engine.batches_in_flight(1) + 1
         read_memory = self.options.read_memory or _READ_BYTES_PER_THREAD * self.engine.threads
         self._scheduler = Scheduler(workers, self._budget.readers, read_memory)
-        self._started_at = time.monotonic()
+        self._started_at = self._next_housekeeping = time.monotonic()
         self._heap = HeapTrimmer()
         self._served = 0
         self._sharing = BatchSharing(self.options.share_window)
@@ -66,7 +67,10 @@ class Service:
         self._opens_in_progress = 0
         self.loop.watch(self.endpoint.socket, self._receive)
 
-    def run_housekeeping(self) -> None:
+    def run_housekeeping_if_due(self) -> None:
+        if (now := time.monotonic()) < self._next_housekeeping:
+            return
+        self._next_housekeeping = now + _HOUSEKEEPING_INTERVAL_SECONDS
         self._sessions.expire()
         self.catalog.evict_idle()
         self._sharing.expire()
