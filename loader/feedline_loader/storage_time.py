@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from feedline_loader.open_files import OpenFile
+from feedline_loader.open_files import OpenFile, may_keep_more
 
 # Linux may end a timed sleep this much later than asked.
 _TIMER_SLACK_SECONDS = 0.0001
@@ -90,10 +90,18 @@ def _counters() -> tuple[float, ...]:
 
 def _seconds_waiting_for_core() -> float:
     """Returns 0 if the kernel does not report it."""
-    if (file := _waits.schedstat) is None:
-        if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC)) < 0:
-            return 0.0
-        if (file := OpenFile(descriptor)).may_stay_open():
-            _waits.schedstat = file
-    size = _libc.pread(file.fd, line := _Line(), ctypes.c_size_t(len(line)), ctypes.c_long(0))
+    if file := _waits.schedstat:
+        return _read_core_wait(file.fd)
+    if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC)) < 0:
+        return 0.0
+    seconds = _read_core_wait(descriptor)
+    if not may_keep_more():
+        _libc.close(descriptor)  # An `OpenFile` would release the GIL to close it.
+    elif (file := OpenFile(descriptor)).may_stay_open():
+        _waits.schedstat = file
+    return seconds
+
+
+def _read_core_wait(descriptor: int) -> float:
+    size = _libc.pread(descriptor, line := _Line(), ctypes.c_size_t(len(line)), ctypes.c_long(0))
     return int(line.value.split()[1]) / 1e9 if size > 0 else 0.0
