@@ -38,8 +38,9 @@ class Candidates(NamedTuple):
             fit_sizes(size, np.ascontiguousarray(image, np.int64), self.shares, self.aspects)
             return size
         sizes = np.stack(self.sizes(image), axis=-1)
-        fits = ((sizes > 0) & (sizes <= image[:, None])).all(axis=-1, keepdims=True)
-        size[:] = np.where(fits, sizes, 0)[np.arange(len(image)), fits[..., 0].argmax(axis=1)]
+        fits = np.all((sizes > 0) & (sizes <= image[:, None]), axis=-1)
+        sizes[~fits] = 0
+        size[:] = sizes[np.arange(len(image)), fits.argmax(axis=1)]
         return size
 
 
