@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from feedline._transport.shared_memory import MappedSlot, SlotTable
@@ -17,8 +17,7 @@ from feedline_protocol.framing import ROW_TYPE, texts_of
 from feedline_protocol.keyed import Ids
 
 
-@dataclass(frozen=True)
-class ReceivedBatch:
+class ReceivedBatch(msgspec.Struct, frozen=True):
     """A server's reply to one request: its columns, and where and how they were made."""
 
     columns: dict[str, Any]
@@ -44,11 +43,7 @@ class ReceivedBatch:
             columns={name: _rows_of(column, start, stop) for name, column in self.columns.items()},
             ids=_rows_of(self.ids, start, stop),
             names=self.names[start:stop],
-            bad=tuple(
-                msgspec.structs.replace(bad, row=bad.row - start)
-                for bad in self.bad
-                if bad.row in rows
-            ),
+            bad=tuple(replace(bad, row=bad.row - start) for bad in self.bad if bad.row in rows),
             warnings=self.warnings if is_first else (),
             seconds=self.seconds if is_first else {},
             frame_bytes=self.frame_bytes if is_first else 0,

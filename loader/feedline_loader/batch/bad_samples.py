@@ -1,9 +1,9 @@
 """Recovering from bad samples: picking substitutes, and retrying images that DALI rejects."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from feedline_loader.engines.base import GPU_ADVICE, Engine, EngineFailure

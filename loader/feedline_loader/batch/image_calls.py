@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from feedline_loader.engines.base import Engine
@@ -196,7 +197,9 @@ class ImageCalls:
         plan = batch.plans[name] = ImagePlan(sizes, kind.channels)
         is_normalized = any(isinstance(op, ops.Normalize) for op, _ in stage.image_ops)
         dtype = "uint8" if is_normalized and kind.dtype != "float16" else kind.dtype
-        plan.output_format = replace(plan.output_format, dtype=dtype, planar=kind.planar)
+        plan.output_format = msgspec.structs.replace(
+            plan.output_format, dtype=dtype, planar=kind.planar
+        )
         self._field.add_ops(plan, stage.image_ops, draws)
         return plan
 

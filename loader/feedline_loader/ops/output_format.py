@@ -1,9 +1,9 @@
 """Normalize, Layout and Cast on images, which all fuse into the plan's OutputFormat."""
 
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
+from msgspec.structs import replace
 
 from feedline_loader.planning.draws import Draws
 from feedline_loader.planning.field import image_op

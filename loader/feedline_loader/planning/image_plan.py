@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from feedline_loader.planning.steps import (
@@ -30,8 +31,7 @@ from feedline_protocol.ops.geometry import PaddingMode
 _ASYMMETRIC_FILTERS = ("nearest", "bilinear_tf1")
 
 
-@dataclass(frozen=True)
-class PointTransform:
+class PointTransform(msgspec.Struct, frozen=True):
     """A step's effect on coordinates: (y, x) becomes `matrix @ (y, x, 1)` in an image of `size`."""
 
     matrix: NDArray[np.float64]

@@ -1,13 +1,15 @@
 """The input of an engine: a batch of images, and the steps that make each output from them.
 
 A step holds its parameters as arrays with one row per image. Every batch of a recipe has the same
-steps, and only their parameters differ.
+steps, and only their parameters differ. The types that every batch creates are structs, which are
+many times faster to create and to copy than frozen dataclasses.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -38,8 +40,7 @@ def areas(size: Sizes) -> NDArray[np.int64]:
     return size[:, 0] * size[:, 1]
 
 
-@dataclass(frozen=True)
-class Resample:
+class Resample(msgspec.Struct, frozen=True):
     """At most one resize and any crops and flips before or after it, fused into one operation."""
 
     window: Rects
@@ -74,7 +75,7 @@ class Resample:
         reach = (2 if self.filter == "bicubic" else 1) * np.maximum(self.scale(), 1) + 1
         start = np.maximum(np.floor(self.box[:, :2] - reach), self.window[:, :2])
         stop = np.minimum(np.ceil(self.box[:, 2:] + reach), self.window[:, 2:])
-        return replace(self, window=rects(start, stop).astype(np.int64))
+        return msgspec.structs.replace(self, window=rects(start, stop).astype(np.int64))
 
     def relative_to(self, origin: Points) -> "Resample":
         """The same step on an image that has been cropped to start at `origin`."""
@@ -137,8 +138,7 @@ def _all_resamples(steps: Sequence[Step]) -> Iterator[Resample]:
             yield step
 
 
-@dataclass(frozen=True)
-class OutputFormat:
+class OutputFormat(msgspec.Struct, frozen=True):
     """An engine's last step: `pixel * scale + shift` per channel, then the dtype and the layout."""
 
     scale: tuple[float, ...]
@@ -152,8 +152,7 @@ class OutputFormat:
         return cls((1.0,) * channels, (0.0,) * channels, planar=planar)
 
 
-@dataclass(frozen=True)
-class View:
+class View(msgspec.Struct, frozen=True):
     """One field's output from a job's images: its steps, its format and its final sizes."""
 
     steps: tuple[Step, ...]
@@ -189,8 +188,7 @@ class View:
         return [np.empty(shape(size), dtype) for size in self.size.tolist()]
 
 
-@dataclass(frozen=True)
-class ImageJob:
+class ImageJob(msgspec.Struct, frozen=True):
     """One run of an engine. Each image is decoded once, and every view is made from it."""
 
     images: Sequence[Any]

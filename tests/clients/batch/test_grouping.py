@@ -5,6 +5,7 @@ import weakref
 from dataclasses import replace
 from itertools import islice
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -328,7 +329,7 @@ def test_a_warning_outlasts_a_group_that_is_fetched_again(tmp_path, server, monk
     def unpack_with_warning(*arguments, unpack=session.unpack):
         reply = unpack(*arguments)
         is_odd_group = len(reply.ids) > 1 and 110 in reply.ids
-        return replace(reply, warnings=("Sent once.",)) if is_odd_group else reply
+        return msgspec.structs.replace(reply, warnings=("Sent once.",)) if is_odd_group else reply
 
     monkeypatch.setattr(session, "unpack", unpack_with_warning)
     examples = [{"x": [0.5 if number == 110 else number]} for number in range(120)]

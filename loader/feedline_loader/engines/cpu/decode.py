@@ -4,10 +4,11 @@ libjpeg-turbo decodes the baseline JPEGs. DALI decodes all other images.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from feedline_loader.engines.cpu.cache import CacheOwner, ImageCache

@@ -1,10 +1,10 @@
 """`Decode(reduced=True)`: Pillow decodes a JPEG at 1/2, 1/4 or 1/8 size, which DALI cannot."""
 
 import io
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import ExifTags, Image, ImageOps
 
 from feedline_loader.images.exif import FLIPPED_AXES

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from feedline_loader.engines.base import EngineFailure, Runner
@@ -143,7 +144,9 @@ def _with_size_hint(config: DeviceConfig, sizes: Sizes) -> DeviceConfig:
 def _job_on_spliced(job: ImageJob, spliced: Spliced) -> ImageJob:
     origins = spliced.kept[:, :2]
     views = {
-        name: replace(view, steps=(view.first_resample.relative_to(origins), *view.steps[1:]))
+        name: msgspec.structs.replace(
+            view, steps=(view.first_resample.relative_to(origins), *view.steps[1:])
+        )
         for name, view in job.views.items()
     }
     return ImageJob(spliced.files, job.decode, views, spliced.kept[:, 2:] - origins)
