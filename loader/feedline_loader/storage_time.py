@@ -10,8 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from feedline_loader.open_files import OpenFile, may_keep_more
-
 # Linux may end a timed sleep this much later than asked.
 _TIMER_SLACK_SECONDS = 0.0001
 
@@ -28,8 +26,6 @@ class _Waits(threading.local):
     """The total time that this thread has waited for a pool."""
     storage = 0.0
     """The part of `for_pool` in which the pool's threads waited for storage."""
-    schedstat: OpenFile | None = None
-    """Kept until the thread ends, because opening the file costs more than reading it."""
 
 
 _waits = _Waits()
@@ -90,18 +86,8 @@ def _counters() -> tuple[float, ...]:
 
 def _seconds_waiting_for_core() -> float:
     """Returns 0 if the kernel does not report it."""
-    if file := _waits.schedstat:
-        return _read_core_wait(file.fd)
     if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC)) < 0:
         return 0.0
-    seconds = _read_core_wait(descriptor)
-    if not may_keep_more():
-        _libc.close(descriptor)  # An `OpenFile` would release the GIL to close it.
-    elif (file := OpenFile(descriptor)).may_stay_open():
-        _waits.schedstat = file
-    return seconds
-
-
-def _read_core_wait(descriptor: int) -> float:
-    size = _libc.pread(descriptor, line := _Line(), ctypes.c_size_t(len(line)), ctypes.c_long(0))
+    size = _libc.read(descriptor, line := _Line(), ctypes.c_size_t(len(line)))
+    _libc.close(descriptor)
     return int(line.value.split()[1]) / 1e9 if size > 0 else 0.0

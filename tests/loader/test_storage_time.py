@@ -1,12 +1,10 @@
 """Waits for storage must be told apart from waits for the GIL or a core."""
 
 import os
-import resource
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -95,21 +93,3 @@ print(timer.storage, timer.asleep, timer.elapsed)
     output = subprocess.check_output([sys.executable, "-c", program])
     storage, asleep, elapsed = map(float, output.split())
     assert storage <= asleep <= elapsed
-
-
-@pytest.mark.parametrize(("max_files", "kept"), [(1 << 20, 1), (0, 0)])
-def test_a_thread_keeps_a_descriptor_only_if_there_is_room(monkeypatch, max_files, kept):
-    def measure():
-        before = set(os.listdir("/proc/self/fd"))
-        for _ in range(3):
-            with StorageTimer():
-                time.sleep(0.001)
-        # `os.close` releases the GIL, and the wait to get it back would count as a slow read.
-        return len(set(os.listdir("/proc/self/fd")) - before), closed.copy()
-
-    closed, close = [], os.close
-    monkeypatch.setattr(os, "close", lambda fd: (closed.append(fd), close(fd)))
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (max_files, max_files))
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(measure).result() == (kept, [])
-    assert len(closed) == kept

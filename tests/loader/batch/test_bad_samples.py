@@ -207,12 +207,6 @@ def test_a_batch_allocates_once_however_often_the_decoder_fails(server, damaged)
     assert reply.columns["image"].buffer.slot == 0
 
 
-def num_files(process):
-    """The open descriptors, less the one that each live reader thread keeps for its statistics."""
-    statistics = {f"/proc/{process.pid}/task/{thread.id}/schedstat" for thread in process.threads()}
-    return process.num_fds() - len(statistics & {file.path for file in process.open_files()})
-
-
 def dali_threads(process):
     """Counts only DALI's per-pipeline threads, since the read pool grows with machine load."""
     names = Path(f"/proc/{process.pid}/task").glob("*/comm")
@@ -238,13 +232,9 @@ def test_a_thousand_failures_leak_nothing(damaged, engine):
                 assert sum(1 for _ in loader) == len(steps)
 
         fail(90)
-        memory, files, threads = (
-            process.memory_info().rss,
-            num_files(process),
-            dali_threads(process),
-        )
+        memory, files, threads = process.memory_info().rss, process.num_fds(), dali_threads(process)
         fail(1000)
         assert process.memory_info().rss - memory < 16 << 20
-        assert num_files(process) <= files
+        assert process.num_fds() <= files
         assert 0 < dali_threads(process) <= threads
         assert "Traceback" not in running.log()
