@@ -27,6 +27,7 @@ setup(
             *(f"loader/native/splice/{name}.c" for name in SPLICE_AND_DECODE),
             "loader/native/headers/jpeg.c",
         ),
+        extension("feedline_loader._counters", "loader/native/counters"),
         extension("feedline_loader.planning._draws", "loader/native/draws"),
         extension("feedline_loader.images._headers", "loader/native/headers"),
         extension(

@@ -30,6 +30,7 @@ from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.sources.tfrecord.source import TFRecordSource
 from feedline_loader.storage import spans
 from feedline_loader.storage.roots import Roots
+from feedline_loader.storage.spans import as_rows
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.sources import TFRecord
 
@@ -135,7 +136,7 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
     checksums = [int.from_bytes(part[-4:], "little") for part in parts]
     capacity = rng.choice((0, len(data) + rng.randrange(64), *[3 * len(data)] * 2))
     columns, unread, _ = native.read_into(
-        np.empty(capacity, np.uint8).data,
+        buffer := np.empty(capacity, np.uint8).data,
         np.zeros((len(keys or [None]), 2, 2), np.int64),
         tuple(files),
         np.column_stack([extents, checksums]),
@@ -144,7 +145,7 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
         *(sys.maxsize, sys.maxsize),
     )
     is_stacked = not all(isinstance(each, list) for each in columns)
-    columns = [each if isinstance(each, list) else each.reshape(2, -1) for each in columns]
+    columns = [as_rows(each, buffer, 2) for each in columns]
     for row in {0, 1} - set(unread):
         values, (offset, length) = [column[row] for column in columns], extents[row]
         if keys:

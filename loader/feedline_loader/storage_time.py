@@ -1,24 +1,23 @@
 """Measuring how long a thread waits for storage, as opposed to the GIL or a free core."""
 
-import ctypes
 import operator
-import os
 import resource
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+try:
+    from feedline_loader._counters import thread_counters
+except ImportError:
+    HAS_EXTENSION = False
+else:
+    HAS_EXTENSION = True
 
 # Linux may end a timed sleep this much later than asked.
 _TIMER_SLACK_SECONDS = 0.0001
-
-# Unlike `os.open` and `os.read`, these calls keep the GIL, so measuring adds no waiting of its own.
-_libc = ctypes.PyDLL(None)
-_Line = ctypes.c_char * 64
-# Reading a thread's CPU clock often makes Linux switch threads, so this call releases the GIL.
-_clock_gettime = ctypes.CDLL(None).clock_gettime
-_Timespec = ctypes.c_long * 2
 
 
 class _Waits(threading.local):
@@ -44,17 +43,15 @@ class StorageTimer:
 
     def __enter__(self) -> "StorageTimer":
         self._start = _counters()
-        # This comes second, so that it omits a wait for a core that `_counters` itself has caused.
-        self._core_wait = _seconds_waiting_for_core()
         return self
 
     def __exit__(self, *exception: object) -> None:
         changes = map(operator.sub, _counters(), self._start)
-        self.elapsed, running, sleeps, disk_reads, self.for_pool, self.storage = changes
+        self.elapsed, running, core_wait, sleeps, disk_reads, self.for_pool, self.storage = changes
         if not sleeps:
             return
         # The second reading is 0 if the process has run out of file descriptors since the first.
-        core_wait = max(0.0, _seconds_waiting_for_core() - self._core_wait)
+        core_wait = max(0.0, core_wait)
         blocked = self.asleep = max(0.0, self.elapsed - running - core_wait - self.for_pool)
         if not disk_reads:
             # A thread that waits for the GIL wakes after each switch interval, so only the longer
@@ -78,16 +75,13 @@ def waiting_for_threads(timers: Sequence[StorageTimer]) -> Iterator[None]:
 
 
 def _counters() -> tuple[float, ...]:
-    _clock_gettime(time.CLOCK_THREAD_CPUTIME_ID, clock := _Timespec())
-    running, usage = clock[0] + 1e-9 * clock[1], resource.getrusage(resource.RUSAGE_THREAD)
-    now = time.perf_counter()
-    return now, running, usage.ru_nvcsw, usage.ru_inblock, _waits.for_pool, _waits.storage
+    counters = thread_counters() if HAS_EXTENSION else _thread_counters_in_python()
+    return *counters, _waits.for_pool, _waits.storage
 
 
-def _seconds_waiting_for_core() -> float:
-    """Returns 0 if the kernel does not report it."""
-    if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_CLOEXEC)) < 0:
-        return 0.0
-    size = _libc.read(descriptor, line := _Line(), ctypes.c_size_t(len(line)))
-    _libc.close(descriptor)
-    return int(line.value.split()[1]) / 1e9 if size > 0 else 0.0
+def _thread_counters_in_python() -> tuple[float, ...]:
+    running, core_wait = time.thread_time(), 0.0
+    with suppress(OSError, IndexError):
+        core_wait = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return time.monotonic(), running, core_wait, usage.ru_nvcsw, usage.ru_inblock

@@ -55,6 +55,15 @@ def max_storage_threads() -> int:
     return max(2, min(_MAX_STORAGE_THREADS, max_files // 8, spare_threads() // 8))
 
 
+def run_into(future: Future[Result], task: Callable[[], Result]) -> None:
+    """Give the future the task's result or exception, unless the future has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(task())
+        except Exception as error:
+            future.set_exception(error)
+
+
 class StoragePool:
     """A thread pool that one stalled data set cannot use up.
 
@@ -100,15 +109,7 @@ class StoragePool:
 
     def submit(self, group: Hashable, task: Callable[[], Result]) -> Future[Result]:
         future: Future[Result] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(task())
-                except Exception as error:
-                    future.set_exception(error)
-
-        self.start(group, run)
+        self.start(group, partial(run_into, future, task))
         return future
 
     def start(self, group: Hashable, task: _Task) -> None:

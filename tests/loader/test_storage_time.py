@@ -8,12 +8,19 @@ import time
 
 import pytest
 
+from feedline_loader import storage_time
 from feedline_loader.storage_time import StorageTimer
 from feedline_loader.threads import StoragePool
 
 
+@pytest.fixture(params=[True, False], ids=["C", "Python"])
+def counters(request, monkeypatch):
+    assert storage_time.HAS_EXTENSION
+    monkeypatch.setattr(storage_time, "HAS_EXTENSION", request.param)
+
+
 @pytest.fixture(params=["this thread", "a pool", "nested pools"])
-def storage_share(request):
+def storage_share(request, counters):
     """Calls a function eight times, and returns the share of that time that counts as storage."""
     outer, inner = StoragePool("chunks", 2), StoragePool("requests", 4)
 
@@ -69,7 +76,7 @@ def test_waiting_for_a_core_is_not_storage(storage_share, busy_core):
     assert storage_share(lambda: (time.sleep(1e-6), sum(range(500_000)))) < 0.25
 
 
-def test_a_sleep_is_counted_on_a_busy_core(busy_core):
+def test_a_sleep_is_counted_on_a_busy_core(busy_core, counters):
     missed = 0
     for _ in range(40):
         # With its time slice used up, the thread loses the core as the timer starts.

@@ -19,6 +19,7 @@ from feedline_loader.batch.image_calls import ImageCalls
 from feedline_loader.batch.pixels import DecodeOp, load_images
 from feedline_loader.batch.reading import AdaptiveReader
 from feedline_loader.batch.schema import Schema, run_survey
+from feedline_loader.blobs import Blobs
 from feedline_loader.engines.base import Engine
 from feedline_loader.limits import DataLimits
 from feedline_loader.planning.draws import Draws
@@ -82,7 +83,9 @@ def _nbytes(value: object) -> int:
         if kinds <= {np.ndarray, NestedRow}:
             return sum([row.nbytes for row in value])
         return sum(map(_nbytes, value))
-    return value.nbytes if isinstance(value, np.ndarray | memoryview) else sys.getsizeof(value)
+    return (
+        value.nbytes if isinstance(value, np.ndarray | memoryview | Blobs) else sys.getsizeof(value)
+    )
 
 
 class BatchBuilder:

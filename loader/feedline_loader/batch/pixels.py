@@ -3,19 +3,19 @@
 import base64
 import binascii
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from feedline_loader.blobs import Blobs, StoredColumn
 from feedline_loader.images.arrays import convert_arrays, encode_png
 from feedline_loader.images.conversion import Conversion
 from feedline_loader.images.prepare import prepare
 from feedline_loader.ops.values import as_numbers
 from feedline_loader.planning.steps import Array, ImageJob, Sizes
 from feedline_loader.row_errors import BadRows, map_rows
-from feedline_protocol.columns import Column
 from feedline_protocol.errors import SampleError
 from feedline_protocol.ops import Decode, RawPixels
 
@@ -25,7 +25,7 @@ DecodeOp = Decode | RawPixels
 def load_images(
     op: DecodeOp,
     name: str,
-    columns: dict[str, Column],
+    columns: Mapping[str, StoredColumn],
     max_pixels: int,
     known_sizes: Sizes | None = None,
     report_loss: Callable[[str, str], None] = lambda name, loss: None,
@@ -38,9 +38,9 @@ def load_images(
         with suppress(SampleError):  # The rows that are at fault are found below.
             pixels = convert_arrays(np.asarray(column), op, max_pixels)
             return ImageJob(list(pixels), None, {}, np.tile(pixels.shape[1:3], (len(pixels), 1)))
-    blobs = list(columns[name])
+    blobs: Sequence[Any] = stored if isinstance(stored := columns[name], Blobs) else list(stored)
     converted: dict[int, Array] = {}
-    if not set(map(type, blobs)) <= {bytes, memoryview}:
+    if not isinstance(blobs, Blobs) and not set(map(type, blobs)) <= {bytes, memoryview}:
         if isinstance(op, Decode) and any(map(_is_pixels, blobs)):
             blobs = map_rows(lambda value: _converted(value, op, max_pixels), blobs)
             if all(map(_is_pixels, blobs)):
@@ -58,9 +58,11 @@ def load_images(
             conversion=Conversion.of(op),
         )
         # A Mix may give both arrays and files, but a job cannot hold both.
-        for row, pixels in converted.items():
-            encoded.blobs[row], encoded.sizes[row] = encode_png(pixels), pixels.shape[:2]
-            del encoded.errors[row]
+        if converted:
+            encoded.blobs = files = list(encoded.blobs)
+            for row, pixels in converted.items():
+                files[row], encoded.sizes[row] = encode_png(pixels), pixels.shape[:2]
+                del encoded.errors[row]
         for loss in encoded.losses.values():
             report_loss(name, loss)
         if encoded.errors:

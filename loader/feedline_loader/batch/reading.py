@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from feedline_loader.blobs import StoredColumn
 from feedline_loader.planning.draws import Draws
 from feedline_loader.sources.base import Rows, Source
 from feedline_loader.storage_time import StorageTimer
 from feedline_loader.threads import StoragePool
-from feedline_protocol.columns import Column
 from feedline_protocol.keyed import Ids, Words
 
 _MAX_PARALLEL_READS = 64
@@ -51,7 +51,7 @@ class AdaptiveReader:
             new, _ = self._read(ids[rows], seconds)
         order = np.arange(len(ids))
         order[rows] = len(ids) + np.arange(len(rows))
-        columns: dict[str, Column] = {}
+        columns: dict[str, StoredColumn] = {}
         for name, column in stored.columns.items():
             both = _concatenate([column, new.columns[name]])
             columns[name] = (
@@ -106,7 +106,7 @@ def _seeds(draws: Draws) -> Words:
     return draws.substream("source").seeds()
 
 
-def _concatenate(chunks: list[Column]) -> Column:
+def _concatenate(chunks: list[StoredColumn]) -> StoredColumn:
     arrays = [chunk for chunk in chunks if isinstance(chunk, np.ndarray)]
     if len(arrays) == len(chunks) and len({array.shape[1:] for array in arrays}) == 1:
         return np.concatenate(arrays)

@@ -1,8 +1,10 @@
 """Bounding the memory that holds decoded pixels, by splitting a batch and by taking turns."""
 
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 
@@ -37,6 +39,13 @@ class DecodeMemory:
 def window_bytes(windows: Rects, channels: int) -> Array:
     """The size of each window once it is decoded."""
     return areas(windows[:, 2:] - windows[:, :2]) * channels
+
+
+def rows_at_once(row_bytes: Array, max_bytes: int, max_rows: int) -> tuple[int, int]:
+    """How many rows, at least one, are within both limits whichever they are, and their bytes."""
+    totals = list(accumulate(np.sort(row_bytes)[-max_rows:].tolist()[::-1]))
+    count = max(1, bisect_right(totals, max_bytes))
+    return count, totals[count - 1]
 
 
 def split_rows(row_bytes: Array, max_bytes: int, max_rows: int) -> Iterator[tuple[slice, int]]:

@@ -1,5 +1,6 @@
 """Checking a batch's JPEGs and getting their entry points, before any of them is decoded."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -16,18 +17,20 @@ class Scanner:
         self._store = store
         self._workers = workers
 
-    def entry_points(self, files: list[Any]) -> EntryPoints:
+    def entry_points(self, files: Sequence[Any]) -> EntryPoints:
         """Raises BadRows for damaged files. New files are scanned on the engine's threads."""
         store = self._store
         found = scan(files, store.handle if store else NO_STORE, may_scan=False)
         if rows := found.rows_with(Outcome.NOT_SCANNED):
+            points = list(found.entry_points)
+            found = found._replace(entry_points=points)
             scan_and_store = partial(scan, store=store.prepare_to_write() if store else NO_STORE)
             tasks = [rows[at : at + _ROWS_PER_TASK] for at in range(0, len(rows), _ROWS_PER_TASK)]
             scans = self._workers.map(scan_and_store, ([files[r] for r in task] for task in tasks))
             for task, scanned in zip(tasks, scans, strict=True):
                 for at, row in enumerate(task):
                     found.outcomes[row] = scanned.outcomes[at]
-                    found.entry_points[row] = scanned.entry_points[at]
+                    points[row] = scanned.entry_points[at]
                 if store and scanned.write_errno:
                     store.report(scanned.write_errno)
         if errors := found.errors():

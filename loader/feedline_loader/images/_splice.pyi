@@ -1,19 +1,20 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-def digest(files: list[Any], seed: int, /) -> bytes:
+def digest(files: Sequence[Any], seed: int, /) -> bytes:
     """16 bytes for each file: a keyed hash of its content."""
 
 def scan(
-    files: list[Any],
+    files: Sequence[Any],
     outcomes: bytearray,
     store: tuple[int, int, int, int, int],
     may_scan: bool,
     /,
-) -> tuple[list[bytes | None], int]:
-    """Return each file's entry points, and the errno of a failed write to the store, or 0.
+) -> tuple[bytes, bytes, int]:
+    """Return the entry points as the two parts of a `Blobs`, and the errno of a failed write or 0.
 
     Writes each file's `splicing.Outcome` to `outcomes`. Only an intact file has entry points, and
     those of a small file are empty. `store` is an `entry_point_store.StoreHandle`. Unless
@@ -22,7 +23,7 @@ def scan(
 
 def splice(
     files: list[Any],
-    entry_points: list[bytes | None],
+    entry_points: Sequence[Any],
     windows: NDArray[np.int64],
     exif: bool,
     kept: NDArray[np.int64],

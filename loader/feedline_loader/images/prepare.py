@@ -38,7 +38,7 @@ else:
 
 @dataclass
 class EncodedImages:
-    blobs: list[bytes | memoryview]
+    blobs: Sequence[bytes | memoryview]
     """The files for DALI to decode; empty for a bad sample."""
     sizes: NDArray[np.int64]
     """[n, 2]: height and width as decoded; zeros for a bad sample."""
@@ -69,21 +69,21 @@ def prepare(
     if known_sizes is not None and not forced:
         pixels = known_sizes[:, 0] * known_sizes[:, 1]
         if pixels.min() > 0 and int(pixels.max()) <= max_pixels:
-            return EncodedImages(list(blobs), known_sizes, {})
-    images = EncodedImages(list(blobs), np.zeros((len(blobs), 2), np.int64), {})
+            return EncodedImages(blobs, known_sizes, {})
+    files, sizes = list(blobs), np.zeros((len(blobs), 2), np.int64)
     if HAS_EXTENSION:  # Prepares common files in C. Rows whose size is still 0 are prepared below.
-        grey = channels == 1
-        images.blobs = prepare_passthrough(tuple(blobs), images.sizes, grey, exif, max_pixels)
+        files = prepare_passthrough(tuple(files), sizes, channels == 1, exif, max_pixels)
+    images = EncodedImages(files, sizes, {})
     images.sizes[list(forced)] = 0
     for row in np.flatnonzero(images.sizes[:, 0] == 0).tolist():
         try:
-            images.blobs[row], images.sizes[row], loss = _prepare_one(
+            files[row], sizes[row], loss = _prepare_one(
                 bytes(blobs[row]), channels, exif, max_pixels, conversion, row in forced
             )
             if loss:
                 images.losses[row] = loss
         except SampleError as error:
-            images.blobs[row], images.errors[row] = b"", str(error)
+            files[row], images.errors[row] = b"", str(error)
     return images
 
 

@@ -4,11 +4,14 @@
 unsupported: it is neither checked nor cut.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from feedline_loader.blobs import Blobs
 
 try:
     from feedline_loader.images import _splice
@@ -17,7 +20,7 @@ except ImportError:
 else:
     HAS_EXTENSION = True
 
-EntryPoints = list[bytes | None]
+EntryPoints = Sequence[bytes | memoryview | None]
 """For each file: where its decoding can start, or None unless it is an intact baseline JPEG."""
 
 NO_STORE = (-1, -1, 0, 0, 0)
@@ -65,14 +68,14 @@ class Spliced(NamedTuple):
 
 
 def scan(
-    files: list[Any], store: tuple[int, int, int, int, int] = NO_STORE, may_scan: bool = True
+    files: Sequence[Any], store: tuple[int, int, int, int, int] = NO_STORE, may_scan: bool = True
 ) -> Scan:
     """Load each file's entry points from the store, or else scan the file and store them."""
     outcomes = bytearray(len(files))
     if not HAS_EXTENSION:
         return Scan([None] * len(files), outcomes)
-    entry_points, write_errno = _splice.scan(files, outcomes, store, may_scan)
-    return Scan(entry_points, outcomes, write_errno)
+    buffer, slices, write_errno = _splice.scan(files, outcomes, store, may_scan)
+    return Scan(Blobs(buffer, slices), outcomes, write_errno)
 
 
 def splice(

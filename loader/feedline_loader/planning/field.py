@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.blobs import Blobs, StoredColumn
 from feedline_loader.limits import DataLimits
 from feedline_loader.planning.draws import Draws, with_draw_keys
 from feedline_loader.planning.image_plan import ImagePlan
@@ -51,7 +52,7 @@ class DeferredEdits:
 class BatchContext:
     """The state that the fields of one batch share while it is built. Keys are field names."""
 
-    columns: dict[str, Column]
+    columns: dict[str, StoredColumn]
     """The source's values, by column name."""
     limits: DataLimits = field(default_factory=DataLimits)
     num_classes: int | None = None
@@ -200,6 +201,8 @@ class FieldPlan:
         column = batch.columns.get(self.column, [None] * rows)
         if isinstance(column, np.ndarray):
             return column
+        if isinstance(column, Blobs):
+            return list(column)
         if NoneType in map(type, column):
             column = map_rows(lambda value: self._default() if value is None else value, column)
         if self.stored_dtype in (None, "str", "object") or isinstance(

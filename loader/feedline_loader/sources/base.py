@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.blobs import StoredColumn
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.cache_files import ReportProgress
 from feedline_loader.storage.index_cache import Arrays, cached_arrays
@@ -70,7 +71,7 @@ class SourceContext:
 
 @dataclass
 class Rows:
-    columns: dict[str, Column]
+    columns: dict[str, StoredColumn]
     """Each column is an array whose first axis is the rows, or a list of bytes-like objects,
     strings or arrays. In TFRecord, an int64 or float feature is always a 1-D array, and a bytes
     feature is its single value, or a Python list if it has no values or several."""

@@ -13,11 +13,12 @@ def read_into(
     max_span_bytes: int,
     max_bytes: int,
     /,
-) -> tuple[list[list[Any] | NDArray[Any]], list[int], int]:
+) -> tuple[list[list[Any] | NDArray[Any] | bytes], list[int], int]:
     """The work of `spans.read_spans`. Each row of `spans` is an offset, a length and a checksum.
 
     Fills in `sizes`, and returns the columns, the unread rows, and what is left of `max_bytes`.
-    If a key has equally many numbers of one type in every row, its column is one flat array.
+    If a key has equally many numbers of one type in every row, its column is one flat array. If
+    every row has an image size, the column is the `slices` of a `Blobs`. `sizes` must start as 0.
     """
 
 def fast_feature_values(payload: memoryview, keys: tuple[str, ...], /) -> list[Any] | None:

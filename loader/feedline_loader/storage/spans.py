@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline_loader.blobs import Blobs
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.buffers import borrow_buffer
 from feedline_loader.storage.roots import Roots
@@ -29,8 +30,9 @@ _MAX_PADDING_BYTES = 64
 
 
 class SpanRows(NamedTuple):
-    columns: list[list[Any]]
-    """One column of memoryviews, or for records one column per key. An unread row has None."""
+    columns: list[Any]
+    """One column of memoryviews, or for records one column per key. Each is a list, with None for
+    an unread row, except that a column in which every row has an image size is a `Blobs`."""
     image_sizes: NDArray[np.int64]
     """[column, row, 2]: see `Rows.image_sizes`."""
     unread: Sequence[int]
@@ -69,5 +71,10 @@ def read_spans(
     columns, unread, bytes_left = read_into(
         buffer, sizes, tuple(files), spans, keys, roots.local_prefixes, max_span_bytes, max_bytes
     )
-    lists = [c if isinstance(c, list) else StackedRows(c.reshape(count, -1)) for c in columns]
-    return SpanRows(lists, sizes, unread, bytes_left)
+    return SpanRows([as_rows(each, buffer, count) for each in columns], sizes, unread, bytes_left)
+
+
+def as_rows(column: list[Any] | NDArray[Any] | bytes, buffer: memoryview, count: int) -> Any:
+    if isinstance(column, bytes):
+        return Blobs(buffer, column)
+    return column if isinstance(column, list) else StackedRows(column.reshape(count, -1))

@@ -142,6 +142,18 @@ bool scratch_init(void);
 uint8_t *scratch_reserve(ScratchKind kind, size_t bytes);
 void scratch_trim(void);
 
+typedef struct Queue Queue;
+
+/* NULL if out of memory. */
+Queue *new_queue(void);
+void free_queue(Queue *queue);
+/* Has the queue's threads call `run` `count` times, which is at least once, and waits for them. */
+void run_on_threads(Queue *queue, int count, void (*run)(void *), void *argument);
+/* Makes one call of `work_until_task` return. Returns false if out of memory. */
+bool announce_task(Queue *queue);
+/* Runs the queue's functions on this thread, until it is this thread's turn for a task in Python. */
+void work_until_task(Queue *queue);
+
 typedef struct {
     const uint8_t *file;
     const void *entry_points; /* NULL unless the scanner found the file intact */

@@ -1,11 +1,11 @@
 /* The module feedline_loader.engines.cpu._kernel, whose interface is described in _kernel.pyi.
  * This is the only file that uses Python. It validates the arguments, so that the rest of the
  * kernel cannot go out of bounds, and releases the GIL while pixels are processed. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "../blobs/blobs.h"
 
 #include <float.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <time.h>
 
 #include "../splice/splice.h"
@@ -31,14 +31,15 @@ typedef struct {
     Images sources, outputs;
     Py_buffer windows, boxes, flips; /* flips.obj is NULL if nothing is flipped */
     Job shared;                      /* the settings that are the same for every image */
-    PyObject *entry_points;          /* a tuple if the sources are JPEG files, and else NULL */
-    int exif, portable;
+    Blobs files, entry_points;       /* used instead of `sources` if `has_files` is set */
+    bool has_files;
+    Queue *queue; /* NULL to run on the calling thread */
+    int threads, exif, portable;
 } ResampleArgs;
 
 typedef struct {
     Job job;
     JpegCrop jpeg;
-    bool is_skipped;
     Py_buffer source, output; /* keep the memory alive while the GIL is released */
 } Item;
 
@@ -154,20 +155,14 @@ static bool read_source(const ResampleArgs *call, Py_ssize_t index, const long *
 
 /* The job gets its source only when the file is decoded, which also checks the window's far edges. */
 static bool read_jpeg(const ResampleArgs *call, Py_ssize_t index, const long *window, Item *item) {
-    PyObject *points = PyTuple_GET_ITEM(call->entry_points, index);
-    if (points != Py_None && !PyBytes_Check(points))
-        return REJECT("entry_points[%zd] must be bytes or None", index);
     if (window[0] < 0 || window[0] >= window[2] || window[2] > MAX_SIDE || window[1] < 0 ||
         window[1] >= window[3] || window[3] > MAX_SIDE)
         return REJECT("windows[%zd] must be a non-empty (top, left, bottom, right)", index);
     item->job.y.source_size = window[2] - window[0];
     item->job.x.source_size = window[3] - window[1];
-    if (points == Py_None) return true;
-    Py_buffer *view = &item->source;
-    if (PyObject_GetBuffer(PyTuple_GET_ITEM(call->sources.tuple, index), view, PyBUF_SIMPLE))
-        return false;
-    item->jpeg = (JpegCrop){view->buf, PyBytes_AS_STRING(points), view->len,
-                            PyBytes_GET_SIZE(points), {window[0], window[1], window[2], window[3]}};
+    const Bytes file = call->files.rows[index], points = call->entry_points.rows[index];
+    item->jpeg = (JpegCrop){file.data, points.data, file.size, points.size,
+                            {window[0], window[1], window[2], window[3]}};
     return true;
 }
 
@@ -252,41 +247,57 @@ static bool read_item(const ResampleArgs *call, Py_ssize_t index, Item *item) {
     item->job = call->shared;
     item->job.y.flip = flips[0];
     item->job.x.flip = flips[1];
-    return (call->entry_points ? read_jpeg : read_source)(call, index, window, item) &&
+    return (call->has_files ? read_jpeg : read_source)(call, index, window, item) &&
            read_output(call, index, item) && read_box(call, index, window, &item->job);
 }
 
-static double seconds_now(void) {
+static int64_t nanoseconds_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* Runs without the GIL. Returns false if out of memory. */
-static bool run_items(const ResampleArgs *call, Item *items, double *decode_seconds) {
+/* What the threads of one call share. */
+typedef struct {
+    const ResampleArgs *call;
+    Item *items;
+    bool *is_skipped;
+    _Atomic Py_ssize_t next_item;
+    _Atomic int64_t decode_ns, total_ns;
+    atomic_bool is_out_of_memory;
+} Progress;
+
+/* Takes one item after another until none is left. Runs without the GIL. */
+static void run_items(void *argument) {
+    Progress *progress = argument;
+    const ResampleArgs *call = progress->call;
     const Backend *backend = call->portable ? &portable_backend : fastest_backend;
-    JpegDecoder *decoder = call->entry_points ? new_jpeg_decoder(call->exif) : NULL;
-    bool ok = decoder || !call->entry_points;
-    for (Item *item = items; ok && item < items + call->sources.count; item++) {
+    int64_t started_at = nanoseconds_now(), decode_ns = 0;
+    JpegDecoder *decoder = call->has_files ? new_jpeg_decoder(call->exif) : NULL;
+    bool ok = decoder || !call->has_files;
+    for (Py_ssize_t i; ok && (i = progress->next_item++) < call->outputs.count;) {
+        Item *item = &progress->items[i];
         Axes axes;
         ok = plan_axes(&item->job, &axes);
         if (ok && decoder) {
-            const double start = seconds_now();
-            item->is_skipped = !decode_source(decoder, &item->jpeg, &item->job, &axes);
-            *decode_seconds += seconds_now() - start;
+            const int64_t start = nanoseconds_now();
+            progress->is_skipped[i] = !decode_source(decoder, &item->jpeg, &item->job, &axes);
+            decode_ns += nanoseconds_now() - start;
         }
-        ok = ok && (item->is_skipped || resample_image(&item->job, &axes, backend));
+        ok = ok && (progress->is_skipped[i] || resample_image(&item->job, &axes, backend));
     }
     backend->flush();
     free_jpeg_decoder(decoder);
     scratch_trim();
-    return ok;
+    if (!ok) progress->is_out_of_memory = true;
+    progress->decode_ns += decode_ns;
+    progress->total_ns += nanoseconds_now() - started_at;
 }
 
-static PyObject *skipped_rows(const Item *items, Py_ssize_t count) {
+static PyObject *skipped_rows(const bool *is_skipped, Py_ssize_t count) {
     PyObject *rows = PyList_New(0);
     for (Py_ssize_t i = 0; rows && i < count; i++) {
-        if (!items[i].is_skipped) continue;
+        if (!is_skipped[i]) continue;
         PyObject *row = PyLong_FromSsize_t(i);
         if (!row || PyList_Append(rows, row)) Py_CLEAR(rows);
         Py_XDECREF(row);
@@ -296,51 +307,70 @@ static PyObject *skipped_rows(const Item *items, Py_ssize_t count) {
 
 /* Validates every image before it writes any output. */
 static PyObject *resample_all(const ResampleArgs *call) {
-    Py_ssize_t count = call->sources.count;
-    Item *items = PyMem_Calloc(count, sizeof(Item));
+    Py_ssize_t count = call->outputs.count;
+    Item *items = PyMem_Calloc(count, sizeof(Item) + sizeof(bool));
     if (!items) return PyErr_NoMemory();
+    Progress progress = {.call = call, .items = items, .is_skipped = (bool *)(items + count)};
     bool ok = true;
-    double decode_seconds = 0;
     for (Py_ssize_t i = 0; ok && i < count; i++) ok = read_item(call, i, &items[i]);
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
-        ok = run_items(call, items, &decode_seconds);
+        if (call->queue)
+            run_on_threads(call->queue, call->threads, run_items, &progress);
+        else
+            run_items(&progress);
         PyEval_RestoreThread(thread);
-        if (!ok) PyErr_NoMemory();
+        if (progress.is_out_of_memory) ok = PyErr_NoMemory();
     }
-    for (Py_ssize_t i = 0; i < count; i++) {
+    /* By now the items have left the CPU's cache, so they are read again only if they hold views. */
+    for (Py_ssize_t i = 0; (call->sources.tuple || call->outputs.tuple) && i < count; i++) {
         PyBuffer_Release(&items[i].source);
         PyBuffer_Release(&items[i].output);
     }
-    PyObject *skipped = ok ? skipped_rows(items, count) : NULL;
+    PyObject *skipped = ok ? skipped_rows(progress.is_skipped, count) : NULL;
     PyMem_Free(items);
-    return skipped ? Py_BuildValue("Nd", skipped, decode_seconds) : NULL;
+    const double decode = 1e-9 * progress.decode_ns, total = 1e-9 * progress.total_ns;
+    return skipped ? Py_BuildValue("N(dd)", skipped, decode, total - decode) : NULL;
 }
 
-static bool read_entry_points(PyObject *points, ResampleArgs *call) {
-    if (points == Py_None) return true;
-    if (!(call->entry_points = PySequence_Tuple(points))) return false;
-    return (call->sources.tuple && PyTuple_GET_SIZE(call->entry_points) == call->sources.count) ||
-           REJECT("with entry_points, sources must be a list that has a file for each");
+static const char QUEUE_NAME[] = "feedline.queue";
+
+/* A converter for "O&", from None or a pair of a queue and a number of threads. */
+static int read_threads(PyObject *object, void *address) {
+    ResampleArgs *call = address;
+    PyObject *queue;
+    if (object == Py_None) return true;
+    if (!PyTuple_Check(object)) return REJECT("threads must be a tuple of a queue and a count");
+    return PyArg_ParseTuple(object, "Oi", &queue, &call->threads) &&
+           (call->queue = PyCapsule_GetPointer(queue, QUEUE_NAME)) &&
+           (call->threads > 0 || REJECT("the count of threads must be at least 1"));
+}
+
+static bool read_sources(PyObject *sources, PyObject *points, ResampleArgs *call) {
+    call->has_files = points != Py_None;
+    if (!call->has_files) return read_images(sources, "sources", &call->sources);
+    return open_blobs(sources, &call->files) && open_blobs(points, &call->entry_points) &&
+           (call->files.count == call->entry_points.count ||
+            REJECT("with entry_points, sources must be a list that has a file for each"));
 }
 
 static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
     static char *names[] = {"sources", "windows",      "boxes", "flips",    "outputs",
                             "filter",  "scale",        "shift", "planar",   "padding",
-                            "fill",    "entry_points", "exif",  "portable", NULL};
+                            "fill",    "entry_points", "exif",  "threads",  "portable",
+                            NULL};
     PyObject *sources, *windows, *boxes, *flips, *outputs, *scale, *shift, *points = Py_None;
     const char *filter, *padding = NULL;
     int planar;
     ResampleArgs call = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zO&Opp:resample", names, &sources,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zO&OpO&p:resample", names, &sources,
                                      &windows, &boxes, &flips, &outputs, &filter, &scale, &shift,
                                      &planar, &padding, read_fill, call.shared.fill, &points,
-                                     &call.exif, &call.portable))
+                                     &call.exif, read_threads, &call, &call.portable))
         return NULL;
     call.shared.planar = planar;
-    bool ok = read_images(sources, "sources", &call.sources) &&
-              read_images(outputs, "outputs", &call.outputs) && read_entry_points(points, &call);
-    Py_ssize_t count = call.sources.count;
+    bool ok = read_sources(sources, points, &call) && read_images(outputs, "outputs", &call.outputs);
+    Py_ssize_t count = call.has_files ? call.files.count : call.sources.count;
     ok = ok &&
          (call.outputs.count == count || REJECT("outputs must have one array per source")) &&
          read_table(windows, "windows", "int64", "l", count, 4, &call.windows) &&
@@ -354,13 +384,40 @@ static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyOb
     PyBuffer_Release(&call.windows);
     release_images(&call.outputs);
     release_images(&call.sources);
-    Py_XDECREF(call.entry_points);
+    close_blobs(&call.files);
+    close_blobs(&call.entry_points);
     return result;
 }
 
 static PyObject *call_load_libjpeg(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
     return PyArg_ParseTuple(args, "y", &path) ? PyBool_FromLong(load_libjpeg(path)) : NULL;
+}
+
+static void release_queue(PyObject *capsule) {
+    free_queue(PyCapsule_GetPointer(capsule, QUEUE_NAME));
+}
+
+static PyObject *call_new_queue(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    Queue *queue = new_queue();
+    PyObject *capsule = queue ? PyCapsule_New(queue, QUEUE_NAME, release_queue) : PyErr_NoMemory();
+    if (queue && !capsule) free_queue(queue);
+    return capsule;
+}
+
+static PyObject *call_announce_task(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    Queue *queue = PyCapsule_GetPointer(capsule, QUEUE_NAME);
+    if (!queue) return NULL;
+    return announce_task(queue) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *call_work_until_task(PyObject *Py_UNUSED(module), PyObject *capsule) {
+    Queue *queue = PyCapsule_GetPointer(capsule, QUEUE_NAME);
+    if (!queue) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    work_until_task(queue);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
 }
 
 /* The arguments of a function that takes one source image and one output. */
@@ -511,6 +568,9 @@ static PyMethodDef methods[] = {
     {"resample", (PyCFunction)(void (*)(void))call_resample, METH_VARARGS | METH_KEYWORDS,
      "Resize or pad, flip, normalize and transpose each source's box into its output."},
     {"load_libjpeg", call_load_libjpeg, METH_VARARGS, "Find libjpeg, to decode JPEG sources."},
+    {"new_queue", call_new_queue, METH_NOARGS, "Create a queue of work for a pool of threads."},
+    {"announce_task", call_announce_task, METH_O, "Queue a turn for a task in Python."},
+    {"work_until_task", call_work_until_task, METH_O, "Do the queue's work until such a turn."},
     {"blend", call_blend, METH_VARARGS,
      "Blend an image with black, its greyscale or its mean grey level."},
     {"spread_levels", call_spread_levels, METH_VARARGS, "Stretch or equalize each channel."},

@@ -162,6 +162,24 @@ static PyObject *column_of(const Batch *batch, Py_ssize_t column, PyObject *memo
     return values;
 }
 
+static bool has_only_images(const Batch *batch, Py_ssize_t column) {
+    for (Py_ssize_t index = 0; index < batch->row_count; index++)
+        if (!batch->sizes[2 * (column * batch->row_count + index)]) return false;
+    return batch->row_count;
+}
+
+/* The `slices` of a `Blobs`, for a column that holds one byte string in every row. */
+static PyObject *slices_of(const Batch *batch, Py_ssize_t column, PyObject *memory) {
+    const uint8_t *base = PyMemoryView_GET_BUFFER(memory)->buf;
+    PyObject *slices = PyBytes_FromStringAndSize(NULL, batch->row_count * sizeof(Slice));
+    for (Py_ssize_t index = 0; slices && index < batch->row_count; index++) {
+        const Py_ssize_t cell = index * batch->column_count + column;
+        const Bytes file = batch->keys ? sole_bytes(batch->features[cell]) : batch->rows[index].content;
+        ((Slice *)PyBytes_AS_STRING(slices))[index] = (Slice){file.data - base, file.size};
+    }
+    return slices;
+}
+
 static PyObject *read_batch(Batch *batch, PyObject *memory) {
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t index = 0; index < batch->row_count; index++)
@@ -180,7 +198,8 @@ static PyObject *read_batch(Batch *batch, PyObject *memory) {
     const bool has_all_records = batch->keys && !PyList_GET_SIZE(unread);
     for (Py_ssize_t column = 0; columns && column < batch->column_count; column++)
         set_item(&columns, column,
-                 has_all_records && have_one_shape(batch->features + column, rows, stride)
+                 has_only_images(batch, column) ? slices_of(batch, column, memory)
+                 : has_all_records && have_one_shape(batch->features + column, rows, stride)
                      ? joined_numbers(batch->features + column, rows, stride)
                      : column_of(batch, column, memory));
     return Py_BuildValue("NNL", columns, unread, (long long)batch->bytes_left);

@@ -5,10 +5,7 @@
 #ifndef FEEDLINE_READ_H
 #define FEEDLINE_READ_H
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "../headers/headers.h"
+#include "../blobs/blobs.h"
 
 enum { CACHE_LINE = 64 };
 

@@ -13,7 +13,6 @@ from feedline_loader.storage.buffers import free_idle_buffers
 
 _MARGIN_FRACTION = 0.1
 _MAX_MARGIN_BYTES = 2 << 30
-_HEAP_CHECK_INTERVAL_SECONDS = 0.5
 _MAX_HEAP_GROWTH = 1.05
 _SLOW_GROWTH_SECONDS = 60
 _TRIM_DELAY_SECONDS = 1
@@ -74,7 +73,7 @@ class HeapTrimmer:
 
     def __init__(self) -> None:
         self._malloc_trim = ctypes.CDLL(None).malloc_trim
-        self._next_check = self._trimmed_at = time.monotonic()
+        self._trimmed_at = time.monotonic()
         self._scheduled_at = self._idle_at = math.inf
         self._max_pages = 0.0
 
@@ -91,14 +90,12 @@ class HeapTrimmer:
         if free_idle_buffers() or now >= self._scheduled_at:
             self._trim(now)
             self._scheduled_at, self._max_pages = math.inf, _MAX_HEAP_GROWTH * _private_pages()
-        elif now >= self._next_check:
-            self._next_check = now + _HEAP_CHECK_INTERVAL_SECONDS
-            if (pages := _private_pages()) > self._max_pages:
-                # Memory that returns soon after a trim is in use, so allow it from now on. Slow
-                # growth is fragmentation, which must not raise the limit.
-                if now < self._trimmed_at + _SLOW_GROWTH_SECONDS:
-                    self._max_pages = _MAX_HEAP_GROWTH * pages
-                self._trim(now)
+        elif (pages := _private_pages()) > self._max_pages:
+            # Memory that returns soon after a trim is in use, so allow it from now on. Slow
+            # growth is fragmentation, which must not raise the limit.
+            if now < self._trimmed_at + _SLOW_GROWTH_SECONDS:
+                self._max_pages = _MAX_HEAP_GROWTH * pages
+            self._trim(now)
 
     def _trim(self, now: float) -> None:
         self._trimmed_at = now

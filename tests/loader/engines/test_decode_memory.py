@@ -10,7 +10,7 @@ import pytest
 
 from feedline import Loader, ops, presets
 from feedline_loader.engines.cpu.engine import TunedEngine
-from feedline_loader.engines.decode_memory import DecodeMemory, split_rows
+from feedline_loader.engines.decode_memory import DecodeMemory, rows_at_once, split_rows
 from support.batches import fingerprints
 from support.images import encoded, picture
 from support.in_process import crop_job
@@ -21,6 +21,14 @@ def test_chunks_keep_both_limits_and_a_large_row_goes_alone():
     chunks = split_rows(np.array([4, 6, 1, 50, 0, 0, 0, 0, 3]), max_bytes=10, max_rows=3)
     found = [(rows.start, rows.stop, size) for rows, size in chunks]
     assert found == [(0, 2, 10), (2, 3, 1), (3, 4, 50), (4, 7, 0), (7, 9, 3)]
+
+
+@pytest.mark.parametrize(
+    ("max_bytes", "max_rows", "expected"),
+    [(99, 9, (4, 20)), (99, 2, (2, 15)), (15, 9, (2, 15)), (14, 9, (1, 9)), (5, 9, (1, 9))],
+)
+def test_rows_are_decoded_at_once_only_if_the_largest_fit(max_bytes, max_rows, expected):
+    assert rows_at_once(np.array([4, 9, 1, 6]), max_bytes, max_rows) == expected
 
 
 def test_threads_stay_within_the_capacity_unless_one_is_alone():
@@ -49,14 +57,13 @@ def test_the_search_for_undecodable_images_keeps_the_limit():
     assert [call.args for call in reserve.call_args_list] == [(40 * 50 * 3,)] * 9
 
 
-def test_one_large_jpeg_does_not_make_the_other_chunks_wait_for_memory():
+def test_one_large_jpeg_reserves_its_memory_for_one_thread_only():
     files = [encoded(picture(0, 40, 50))] * 47 + [encoded(picture(0, 300, 400))]
     job = crop_job(files, lambda size: (0, 0, *size), ops.Decode())
     engine = TunedEngine(3)
     with patch.object(engine._memory, "reserve", wraps=engine._memory.reserve) as reserve:
         engine.new_runner()(job, {"": job.views[""].allocate(np.empty)})
-    sizes = sorted(call.args[0] for call in reserve.call_args_list)
-    assert sizes == [40 * 50 * 3, 40 * 50 * 3, 300 * 400 * 3]
+    reserve.assert_called_once_with(2 * 40 * 50 * 3 + 300 * 400 * 3)
 
 
 def test_a_thread_does_not_keep_the_memory_of_a_large_photo():

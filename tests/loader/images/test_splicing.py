@@ -71,7 +71,7 @@ def test_the_kernel_decodes_baseline_jpegs_and_skips_other_files():
         JPEG[:100],
         RESTARTS,
     ]
-    points = scan(files).entry_points
+    points = list(scan(files).entry_points)
     points[5], points[6] = points[5][8:], b""
     whole = KernelPass(Resample.whole(np.array([[300, 400]] * len(files))))
     output = np.zeros((len(files), 300, 400, 3), np.uint8)

@@ -16,13 +16,13 @@ from support.images import encoded, picture
 from support.servers import Server
 
 FILES = [encoded(picture(seed, 200, 260), quality=90) for seed in range(40)]
-POINTS = scan(FILES).entry_points
+POINTS = list(scan(FILES).entry_points)
 LIMIT = 1 << 20
 
 
 def fill(store, files=FILES):
     with ThreadPoolExecutor(2) as workers:
-        return Scanner(store, workers).entry_points(files)
+        return list(Scanner(store, workers).entry_points(files))
 
 
 def hits(store, files=FILES):

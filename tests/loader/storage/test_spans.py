@@ -8,6 +8,7 @@ from collections import deque
 import numpy as np
 import pytest
 
+from feedline_loader.blobs import Blobs
 from feedline_loader.limits import DataLimits
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
@@ -16,6 +17,7 @@ from feedline_loader.storage.roots import Roots
 from feedline_loader.storage.spans import read_spans
 from feedline_protocol.columns import StackedRows
 from support.file_sources import touch
+from support.images import encoded, picture
 from support.tfrecords import plain
 
 
@@ -45,6 +47,21 @@ def read_records(folder, records):
         checksums=[int.from_bytes(record[-4:], "little") for record in records],
         keys=("image", "label", "absent"),
     )
+
+
+@pytest.mark.parametrize("last", [encoded(picture(2, 9, 7), "PNG"), b"text"], ids=["png", "text"])
+def test_only_a_column_of_images_has_no_object_per_row(tmp_path, last):
+    files = [encoded(picture(0, 20, 30)), encoded(picture(1, 200, 100)), last]
+    paths = [tmp_path / str(row) for row in range(3)]
+    for path, file in zip(paths, files, strict=True):
+        path.write_bytes(file)
+    records = [frame_record(encode_example({"image": file, "label": [1]})) for file in files]
+    for rows in (
+        read_spans(list(map(bytes, paths)), Roots([tmp_path]), DataLimits(), capacity=1 << 20),
+        read_records(tmp_path, records),
+    ):
+        assert isinstance(rows.columns[0], list if last == b"text" else Blobs)
+        assert list(rows.columns[0]) == files
 
 
 def test_files_and_links_inside_the_roots_are_read(roots, tmp_path):

@@ -8,7 +8,7 @@ simd: str
 """The implementation selected for this processor: "avx2" or "portable"."""
 
 def resample(
-    sources: Sequence[NDArray[np.uint8]] | NDArray[np.uint8],
+    sources: Sequence[Any] | NDArray[np.uint8],
     windows: NDArray[np.int64],
     boxes: NDArray[np.float64],
     flips: NDArray[np.bool_] | None,
@@ -19,10 +19,11 @@ def resample(
     planar: bool,
     padding: str | None = None,
     fill: int | tuple[int, ...] = 0,
-    entry_points: Sequence[bytes | None] | None = None,
+    entry_points: Sequence[bytes | memoryview | None] | None = None,
     exif: bool = False,
+    threads: tuple[object, int] | None = None,
     portable: bool = False,
-) -> tuple[list[int], float]:
+) -> tuple[list[int], tuple[float, float]]:
     """Resize or pad, flip, normalize and transpose each source's box into its output.
 
     The GIL is released once, for all the images.
@@ -51,11 +52,22 @@ def resample(
         that the filter reads is spliced and decoded just before it is resampled. A file is skipped,
         and its output is not written, unless it is an intact baseline JPEG that holds its window.
     exif: whether a file's EXIF orientation counts.
+    threads: a queue from `new_queue`, and how many of its threads share the images. The caller,
+        which must not be one of them, only waits. By default it does the work itself.
     portable: use the plain C code, which gives the same bytes.
 
-    Returns the skipped rows, and the seconds spent decoding. A bad argument raises ValueError or
-    TypeError before anything is written.
+    Returns the skipped rows, and the threads' seconds spent decoding and transforming. A bad
+    argument raises ValueError or TypeError before anything is written.
     """
+
+def new_queue() -> object:
+    """A first-in, first-out queue of work. Its threads are those that call `work_until_task`."""
+
+def announce_task(queue: object, /) -> None:
+    """Make one call of `work_until_task` return, once all earlier work has been started."""
+
+def work_until_task(queue: object, /) -> None:
+    """Without the GIL, work on calls of `resample` until this thread takes an announced task."""
 
 def load_libjpeg(dependent: bytes, /) -> bool:
     """Find libjpeg among the dependencies of the loaded shared library at this path.

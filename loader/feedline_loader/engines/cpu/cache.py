@@ -7,7 +7,7 @@ with shuffling: it would drop each image shortly before the next epoch needs it.
 import secrets
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any
@@ -47,7 +47,7 @@ class ImageCache(CacheStats):
             self._owners.add(owner)
         return owner
 
-    def keys(self, files: list[Any], settings: Hashable, *geometry: Array) -> list[bytes]:
+    def keys(self, files: Sequence[Any], settings: Hashable, *geometry: Array) -> list[bytes]:
         """A key for each file's content, the settings, and the file's row of each geometry array.
 
         A modified file therefore never gets a stale entry.

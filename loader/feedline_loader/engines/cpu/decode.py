@@ -50,7 +50,7 @@ class DecodePlan:
     """By how much to shrink each image while decoding."""
     will_cache: NDArray[np.bool_]
     keys: list[bytes]
-    entry_points: EntryPoints
+    entry_points: list[Any]
 
     def decoded_bytes(self) -> Array:
         return window_bytes(self.windows, self.op.channels) * self.is_missing
@@ -78,7 +78,7 @@ class CachedDecoder:
 
         `points` are the files' entry points, if the job has been scanned already.
         """
-        count, files = len(job), list(job.images)
+        count = len(job)
         plan = DecodePlan(
             job,
             op,
@@ -88,19 +88,22 @@ class CachedDecoder:
             factors=reduction_factors(job) if op.reduced else np.ones(count, np.int64),
             will_cache=np.zeros(count, bool),
             keys=[],
-            entry_points=points or [None] * count,
+            entry_points=list(points or [None] * count),
         )
         if self.cache is not None:
-            self._look_up(plan, files, self.cache)
-        # A cached image passed the scan before it was decoded.
-        if not points and (rows := np.flatnonzero(plan.is_missing).tolist()):
+            self._look_up(plan, job.images, self.cache)
+        if not (rows := np.flatnonzero(plan.is_missing).tolist()):
+            return plan  # A cached image passed the scan before it was decoded.
+        # Decoding picks single rows, which is faster from a list than from `Blobs`.
+        plan.job = replace(job, images=(files := list(job.images)))
+        if not points:
             try:
                 _scatter(self.scanner.entry_points(_take(files, rows)), plan.entry_points, rows)
             except BadRows as bad:
                 raise BadRows({rows[at]: reason for at, reason in bad.reasons.items()}) from None
         return plan
 
-    def _look_up(self, plan: DecodePlan, files: list[Any], cache: ImageCache) -> None:
+    def _look_up(self, plan: DecodePlan, files: Sequence[Any], cache: ImageCache) -> None:
         job, op = plan.job, plan.op
         if step := _cacheable_crop(job):
             plan.keys = cache.keys(files, (op, step.filter), step.window, step.box, step.size)
@@ -184,7 +187,7 @@ def _take(items: Sequence[Any], rows: list[int]) -> list[Any]:
     return list(items) if len(rows) == len(items) else [items[row] for row in rows]
 
 
-def _scatter(values: list[Any], target: list[Any], rows: list[int]) -> None:
+def _scatter(values: Sequence[Any], target: list[Any], rows: list[int]) -> None:
     """The inverse of `_take`."""
     if len(rows) == len(target):
         target[:] = values

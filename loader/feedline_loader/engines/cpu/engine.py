@@ -1,13 +1,13 @@
 """The tuned CPU engine: the threads, memory and cache that all recipes share."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 from feedline_loader.engines.base import Runner
 from feedline_loader.engines.cpu import _kernel
 from feedline_loader.engines.cpu.cache import ImageCache
 from feedline_loader.engines.cpu.decode import CachedDecoder
 from feedline_loader.engines.cpu.runner import ChunkRunner, min_chunks
+from feedline_loader.engines.cpu.thread_pool import ThreadPool
 from feedline_loader.engines.cpu.transform import normalize_affine
 from feedline_loader.engines.dali.decoding import DaliDecodingEngine, ProbeDecoder
 from feedline_loader.engines.dali.pipelines import DeviceConfig, PipelinePool
@@ -33,7 +33,7 @@ class TunedEngine(DaliDecodingEngine):
         self.name = f"tuned-{_kernel.simd}"
         self.threads = threads
         self.cache = ImageCache(cache_bytes) if cache_bytes else None
-        self._workers = ThreadPoolExecutor(threads, thread_name_prefix="engine")
+        self._workers = ThreadPool(threads)
         self.thread_pool = self._workers
         self._scanner = Scanner(store, self._workers)
         self._memory = DecodeMemory(decode_memory)

@@ -1,12 +1,13 @@
 """Decoding JPEGs inside the kernel, with the libjpeg-turbo that comes with Pillow."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from PIL import _imaging, features
 
 from feedline_loader.engines.cpu import _kernel
-from feedline_loader.engines.cpu.transform import KernelPass, run_kernel
+from feedline_loader.engines.cpu.transform import KernelPass, Seconds, Threads, run_kernel
 from feedline_loader.images.splicing import EntryPoints
 from feedline_loader.planning.steps import Output, OutputFormat
 
@@ -17,14 +18,15 @@ IS_AVAILABLE = bool(
 
 
 def decode_and_resample(
-    files: list[Any],
+    files: Sequence[Any],
     entry_points: EntryPoints,
     exif: bool,
     kernel_pass: KernelPass,
     output_format: OutputFormat,
     output: Output,
-) -> tuple[list[int], float]:
-    """Returns the rows that DALI must decode instead, and the seconds spent decoding."""
+    threads: Threads | None = None,
+) -> tuple[list[int], Seconds]:
+    """Returns the rows that DALI must decode instead, and the time taken."""
     if not IS_AVAILABLE:
-        return list(range(len(files))), 0.0
-    return run_kernel(files, kernel_pass, output_format, output, entry_points, exif)
+        return list(range(len(files))), (0.0, 0.0)
+    return run_kernel(files, kernel_pass, output_format, output, entry_points, exif, threads)

@@ -5,8 +5,9 @@ it runs in a DALI graph.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from feedline_loader.engines.cpu import _kernel
@@ -31,21 +32,20 @@ from feedline_protocol.finishing import Finishing
 
 StepPath = tuple[str | int, ...]
 """Identifies a group of steps: the view's name, then an index for each level of branching."""
+Threads = tuple[object, int]
+"""A `ThreadPool`'s queue, and how many of its threads to use."""
+Seconds = tuple[float, float]
+"""The time taken to decode, and to transform."""
 
 # The kernel ignores the part of a window that lies beyond the image.
 _WHOLE_IMAGE = np.array([[0, 0, 2**31, 2**31]])
 
 
-@dataclass(frozen=True)
-class KernelPass:
+class KernelPass(msgspec.Struct, frozen=True):
     """One call of the kernel. With `padding`, the step's box may extend past its window."""
 
     step: Resample
     padding: Padding | None = None
-
-    def select(self, rows: slice) -> "KernelPass":
-        # The kernel needs only the padding's mode and fill, which are the same for every row.
-        return KernelPass(self.step.select(rows), self.padding)
 
 
 _Group = KernelPass | list[Step]
@@ -128,13 +128,14 @@ def _run_kernel_to_uint8(images: Sequence[Array], kernel_pass: KernelPass) -> li
 
 
 def run_kernel(
-    images: Sequence[Array] | Array,
+    images: Sequence[Any] | Array,
     kernel_pass: KernelPass,
     output_format: OutputFormat,
     output: Output,
     entry_points: EntryPoints | None = None,
     exif: bool = False,
-) -> tuple[list[int], float]:
+    threads: Threads | None = None,
+) -> tuple[list[int], Seconds]:
     """See `_kernel.resample`."""
     step, padding = kernel_pass.step, kernel_pass.padding
     return _kernel.resample(
@@ -151,6 +152,7 @@ def run_kernel(
         padding.fill if padding else 0,
         entry_points,
         exif,
+        threads,
     )
 
 

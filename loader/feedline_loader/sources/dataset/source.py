@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline_loader.blobs import StoredColumn
 from feedline_loader.sources.base import Rows, Source, SourceContext, short_digest
 from feedline_loader.user_code import datasets
 from feedline_protocol import nested
@@ -71,7 +72,7 @@ class DatasetSource(Source):
         is_good = np.ones(len(ids), bool)
         is_good[list(errors)] = False
         order = np.maximum(is_good.cumsum() - 1, 0).tolist()
-        found: dict[str, Column] = {}
+        found: dict[str, StoredColumn] = {}
         for number, (name, is_nested) in enumerate(wanted):
             rows = []
             for node, count, size in trees:

@@ -15,6 +15,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.blobs import Blobs
 from feedline_loader.limits import DataLimits
 from feedline_loader.storage.object_store.client import map_concurrently
 from feedline_loader.storage.object_store.urls import is_url
@@ -32,7 +33,7 @@ _PROBED_FOR_ENCODING = 10
 
 def read_files(
     paths: Sequence[bytes], mean_size: int, roots: Roots, limits: DataLimits, errors: dict[int, str]
-) -> tuple[list[bytes | memoryview], NDArray[np.int64]]:
+) -> tuple[list[bytes | memoryview] | Blobs, NDArray[np.int64]]:
     """Each file's content and image size. Why a file is unreadable is stored in `errors[row]`."""
     capacity = len(paths) * mean_size * 5 // 4 + _SPARE_BYTES
     (contents,), (sizes,), unread, bytes_left = read_spans(paths, roots, limits, capacity=capacity)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_loader.blobs import Blobs
 from feedline_loader.open_files import OpenFile, may_keep_more
 from feedline_loader.sources.shards import blocks
 from feedline_loader.sources.shards.find import raise_if_changed, read_error
@@ -26,7 +27,7 @@ _MAX_GAP_BYTES = 64 << 10
 
 
 class Contents(NamedTuple):
-    values: list[memoryview | None]
+    values: list[memoryview | None] | Blobs
     """None for the rows in `errors`."""
     image_sizes: NDArray[np.int64]
     """See `Rows.image_sizes`."""

@@ -104,7 +104,7 @@ class WebDatasetSource(ShardSource):
 
     def _read_members(
         self, ids: Ids, wanted: list[tuple[str, ...]], errors: dict[int, str]
-    ) -> dict[tuple[str, ...], tuple[list[Any], Ids]]:
+    ) -> dict[tuple[str, ...], tuple[Any, Ids]]:
         """Each row's bytes and image size for each item of `wanted`, read in one call."""
         spans = [self.index.spans(ids, extensions) for extensions in wanted]
         rows, offsets, lengths = map(np.concatenate, zip(*spans, strict=True))

@@ -49,6 +49,7 @@ _FRAMEWORKS = (
     "paddlepaddle-gpu",
 )
 _EXTENSIONS = (
+    "_counters",
     "engines.cpu._kernel",
     "images._headers",
     "images._splice",

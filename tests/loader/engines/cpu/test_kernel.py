@@ -230,7 +230,8 @@ def test_empty_batch_is_accepted():
     empty = np.empty((0, 4, 4, 3), np.uint8)
     windows, boxes = np.empty((0, 4), np.int64), np.empty((0, 4))
     result = _kernel.resample([], windows, boxes, None, empty, "bilinear", SCALE, SHIFT, True)
-    assert result == ([], 0)
+    skipped, (decode_seconds, _) = result
+    assert (skipped, decode_seconds) == ([], 0)
 
 
 @pytest.mark.parametrize(
