@@ -4,7 +4,7 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-SPLICE_AND_DECODE = ("parse", "huffman", "scan", "splice", "libjpeg")
+SPLICE_AND_DECODE = ("parse", "huffman", "scan", "splice", "libjpeg", "digest", "store")
 
 
 def extension(name: str, folder: str, *shared: str) -> Extension:

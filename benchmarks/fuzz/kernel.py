@@ -23,7 +23,7 @@ import sanitizers
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps, _imaging
 
-from feedline_loader.images.splicing import scan
+from feedline_loader.images.splicing import NO_STORE, scan
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.jpegs import random_jpeg, random_window
@@ -192,6 +192,13 @@ def check_jpeg(kernel: ModuleType, random: np.random.Generator) -> None:
     skipped, _ = kernel.resample([file] * 3, windows, boxes, flips, actual, *settings, **jpegs)
     assert skipped in ([2], [1, 2])
     assert np.array_equal(actual[:1], expected)
+    # Without a store, a file that has entry points needs a scan, which skips the whole batch.
+    actual[:] = 0
+    skipped, _ = kernel.resample(
+        [file] * 3, windows, boxes, flips, actual, *settings, exif=True, store=NO_STORE
+    )
+    assert skipped == ([0, 1, 2] if len(points) else [2])
+    assert len(points) or np.array_equal(actual[:1], expected)
     grey, settings = np.zeros((3, 9, 40, 1), np.uint8), ("nearest", (1,), (0,), False)
     jpegs["exif"] = random.random() < 0.5
     kernel.resample([file] * 3, windows, boxes, None, grey, *settings, **jpegs)

@@ -64,6 +64,7 @@ class PendingBatch:
 
     rows: Ids
     """The epoch, position and sample id of each row."""
+    draws: Draws
     substitutes: Substitutes
     seconds: dict[str, float]
     stored: Rows | None = None
@@ -221,14 +222,15 @@ class BatchBuilder:
 
     def start(self, rows: Ids) -> PendingBatch:
         substitutes = Substitutes(self._recipe, self._source, self._selection, rows)
-        return PendingBatch(rows, substitutes, defaultdict(float))
+        draws = Draws(self._recipe.seed, rows[:, 0], rows[:, 1])
+        return PendingBatch(rows, draws, substitutes, defaultdict(float))
 
     def read(self, pending: PendingBatch) -> None:
         """The only step that waits for storage. Unreadable samples get substitutes."""
         # Clear `pending` first, so that a retry after an exception reads the whole batch.
         stored, pending.stored = pending.stored, None
         reader, ids, seconds = self._reader, pending.substitutes.ids, pending.seconds
-        draws = self._draws(pending)
+        draws = pending.draws
         if stored:
             stored = reader.reread(stored, ids, draws, seconds)
         else:
@@ -248,8 +250,7 @@ class BatchBuilder:
         """
         stored, pending.stored = pending.stored, None
         assert stored is not None
-        ids, seconds = pending.substitutes.ids, pending.seconds
-        draws = self._draws(pending)
+        ids, draws, seconds = pending.substitutes.ids, pending.draws, pending.seconds
         try:
             # A substitute gets the bucket of the sample that it replaces, and so the batch's size.
             requested = pending.rows[:, 2]
@@ -276,9 +277,6 @@ class BatchBuilder:
                     columns[name], allocate, self._engine.normalize
                 )
         return replace(batch, columns=columns, compact=compact)
-
-    def _draws(self, pending: PendingBatch) -> Draws:
-        return Draws(self._recipe.seed, pending.rows[:, 0], pending.rows[:, 1])
 
     def _build_survey(self, ids: Ids, draws: Draws, allocate: Allocate) -> BatchContext:
         seconds = defaultdict[str, float](float)

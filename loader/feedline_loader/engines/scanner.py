@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline_loader.images.splicing import NO_STORE, EntryPoints, Outcome, scan
 from feedline_loader.row_errors import BadRows
-from feedline_loader.storage.entry_point_store import EntryPointStore
+from feedline_loader.storage.entry_point_store import EntryPointStore, StoreHandle
 
 _ROWS_PER_TASK = 16
 
@@ -17,10 +17,15 @@ class Scanner:
         self._store = store
         self._workers = workers
 
+    @property
+    def store_handle(self) -> StoreHandle:
+        """For loading entry points, but not for storing them."""
+        return self._store.handle if self._store else StoreHandle()
+
     def entry_points(self, files: Sequence[Any]) -> EntryPoints:
         """Raises BadRows for damaged files. New files are scanned on the engine's threads."""
         store = self._store
-        found = scan(files, store.handle if store else NO_STORE, may_scan=False)
+        found = scan(files, self.store_handle, may_scan=False)
         if rows := found.rows_with(Outcome.NOT_SCANNED):
             points = list(found.entry_points)
             found = found._replace(entry_points=points)

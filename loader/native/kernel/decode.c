@@ -1,37 +1,16 @@
 /* Decoding one crop of a JPEG into scratch memory, so that it is resampled while still cached. */
-#include <stdlib.h>
-
-#include "../splice/splice.h"
-#include "kernel.h"
+#include "batch.h"
 
 /* libjpeg-turbo uses its faster Huffman decoder only while 512 bytes per block of an MCU remain. It
  * reads nothing after the end marker, so these bytes need no particular value. */
 enum { TRAILING_BYTES = 512 * 10 };
 
-struct JpegDecoder {
-    Workspace work;
-    bool exif;
-};
-
-JpegDecoder *new_jpeg_decoder(bool exif) {
-    JpegDecoder *decoder = malloc(sizeof *decoder);
-    if (!decoder) return NULL;
-    init_workspace(&decoder->work);
-    decoder->exif = exif;
-    return decoder;
-}
-
-void free_jpeg_decoder(JpegDecoder *decoder) {
-    if (decoder) free(decoder->work.bits);
-    free(decoder);
-}
-
-bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job, Axes *axes) {
+bool decode_source(Workspace *work, bool exif, const JpegCrop *crop, Job *job, Axes *axes) {
     Bytes file = {crop->file, crop->file_bytes};
     Jpeg jpeg;
     if (!crop->entry_points ||
-        crop->entry_point_bytes != entry_point_count(file.size) * sizeof(EntryPoint) ||
-        parse_jpeg(file, decoder->exif, &jpeg) != INTACT)
+        crop->entry_point_bytes != entry_point_bytes(file.size) ||
+        parse_jpeg(file, exif, &jpeg) != INTACT)
         return false;
     const bool is_transposed = jpeg.orientation >= 5;
     int64_t kept[4] = {0, 0, jpeg.size[is_transposed], jpeg.size[!is_transposed]}, rectangle[4];
@@ -43,8 +22,8 @@ bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job, Axes *a
         const size_t capacity = file.size + EXTRA_OUTPUT_BYTES;
         uint8_t *spliced = scratch_reserve(SCRATCH_FILE, capacity + TRAILING_BYTES);
         if (!spliced) return false;
-        const size_t size = splice_jpeg(&decoder->work, &jpeg, crop->entry_points, window,
-                                        rectangle, spliced, capacity);
+        const size_t size =
+            splice_jpeg(work, &jpeg, crop->entry_points, window, rectangle, spliced, capacity);
         if (size) {
             file = (Bytes){spliced, size + TRAILING_BYTES};
             memcpy(kept, rectangle, sizeof kept);

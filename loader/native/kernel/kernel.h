@@ -142,36 +142,6 @@ bool scratch_init(void);
 uint8_t *scratch_reserve(ScratchKind kind, size_t bytes);
 void scratch_trim(void);
 
-typedef struct Queue Queue;
-
-/* NULL if out of memory. */
-Queue *new_queue(void);
-void free_queue(Queue *queue);
-/* Has the queue's threads call `run` `count` times, which is at least once, and waits for them. */
-void run_on_threads(Queue *queue, int count, void (*run)(void *), void *argument);
-/* Makes one call of `work_until_task` return. Returns false if out of memory. */
-bool announce_task(Queue *queue);
-/* Runs the queue's functions on this thread, until it is this thread's turn for a task in Python. */
-void work_until_task(Queue *queue);
-
-typedef struct {
-    const uint8_t *file;
-    const void *entry_points; /* NULL unless the scanner found the file intact */
-    size_t file_bytes, entry_point_bytes;
-    int64_t window[4]; /* top, left, bottom, right */
-} JpegCrop;
-
-typedef struct JpegDecoder JpegDecoder;
-
-/* NULL if out of memory. */
-JpegDecoder *new_jpeg_decoder(bool exif);
-void free_jpeg_decoder(JpegDecoder *decoder);
-
-/* Decodes the part of the crop's window that the axes span into scratch memory. That part becomes
- * the job's source, so the axes then start at 0. Returns false for anything but a baseline JPEG
- * that holds the window and that libjpeg decodes. */
-bool decode_source(JpegDecoder *decoder, const JpegCrop *crop, Job *job, Axes *axes);
-
 /* Copies the job's crop, padding included, into scratch memory, and makes that copy the job's
  * source. Returns false if out of memory. */
 bool pad_source(Job *job);

@@ -5,11 +5,8 @@
 
 #include <float.h>
 #include <math.h>
-#include <stdatomic.h>
-#include <time.h>
 
-#include "../splice/splice.h"
-#include "kernel.h"
+#include "batch.h"
 
 #define REJECT(...) (PyErr_Format(PyExc_ValueError, __VA_ARGS__), false)
 
@@ -31,17 +28,14 @@ typedef struct {
     Images sources, outputs;
     Py_buffer windows, boxes, flips; /* flips.obj is NULL if nothing is flipped */
     Job shared;                      /* the settings that are the same for every image */
-    Blobs files, entry_points;       /* used instead of `sources` if `has_files` is set */
-    bool has_files;
-    Queue *queue; /* NULL to run on the calling thread */
-    int threads, exif, portable;
+    Blobs files, entry_points;       /* used instead of `sources` if the batch has files */
+    Batch batch;
 } ResampleArgs;
 
+/* These keep an item's memory alive while the GIL is released. */
 typedef struct {
-    Job job;
-    JpegCrop jpeg;
-    Py_buffer source, output; /* keep the memory alive while the GIL is released */
-} Item;
+    Py_buffer source, output;
+} Views;
 
 static bool has_format(const Py_buffer *view, const char *code) {
     const char *format = view->format ? view->format : "B";
@@ -127,9 +121,7 @@ static void copy_row(const Py_buffer *table, Py_ssize_t row, void *values, size_
 
 /* Makes the window the job's source. The part of a window beyond its image is ignored. */
 static bool read_source(const ResampleArgs *call, Py_ssize_t index, const long *window,
-                        Item *item) {
-    Py_buffer *view = &item->source;
-    Job *job = &item->job;
+                        Py_buffer *view, Job *job) {
     if (!get_image(&call->sources, index, view)) return false;
     if (view->ndim != 3 || !has_format(view, "B") || !is_valid_side(view->shape[0]) ||
         !is_valid_side(view->shape[1]) || view->shape[2] != job->channels)
@@ -160,15 +152,14 @@ static bool read_jpeg(const ResampleArgs *call, Py_ssize_t index, const long *wi
         return REJECT("windows[%zd] must be a non-empty (top, left, bottom, right)", index);
     item->job.y.source_size = window[2] - window[0];
     item->job.x.source_size = window[3] - window[1];
-    const Bytes file = call->files.rows[index], points = call->entry_points.rows[index];
+    const Bytes file = call->files.rows[index];
+    const Bytes points = call->batch.store ? (Bytes){0} : call->entry_points.rows[index];
     item->jpeg = (JpegCrop){file.data, points.data, file.size, points.size,
                             {window[0], window[1], window[2], window[3]}};
     return true;
 }
 
-static bool read_output(const ResampleArgs *call, Py_ssize_t index, Item *item) {
-    Py_buffer *view = &item->output;
-    Job *job = &item->job;
+static bool read_output(const ResampleArgs *call, Py_ssize_t index, Py_buffer *view, Job *job) {
     if (!get_image(&call->outputs, index, view)) return false;
     if (view->readonly || !PyBuffer_IsContiguous(view, 'C'))
         return REJECT("outputs[%zd] must be writable and C-contiguous", index);
@@ -239,7 +230,7 @@ static bool read_normalization(PyObject *scale, PyObject *shift, Job *job) {
            read_floats(shift, "shift", job->channels, job->shift);
 }
 
-static bool read_item(const ResampleArgs *call, Py_ssize_t index, Item *item) {
+static bool read_item(const ResampleArgs *call, Py_ssize_t index, Views *views, Item *item) {
     long window[4];
     uint8_t flips[2] = {0};
     copy_row(&call->windows, index, window, sizeof *window);
@@ -247,51 +238,10 @@ static bool read_item(const ResampleArgs *call, Py_ssize_t index, Item *item) {
     item->job = call->shared;
     item->job.y.flip = flips[0];
     item->job.x.flip = flips[1];
-    return (call->has_files ? read_jpeg : read_source)(call, index, window, item) &&
-           read_output(call, index, item) && read_box(call, index, window, &item->job);
-}
-
-static int64_t nanoseconds_now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
-/* What the threads of one call share. */
-typedef struct {
-    const ResampleArgs *call;
-    Item *items;
-    bool *is_skipped;
-    _Atomic Py_ssize_t next_item;
-    _Atomic int64_t decode_ns, total_ns;
-    atomic_bool is_out_of_memory;
-} Progress;
-
-/* Takes one item after another until none is left. Runs without the GIL. */
-static void run_items(void *argument) {
-    Progress *progress = argument;
-    const ResampleArgs *call = progress->call;
-    const Backend *backend = call->portable ? &portable_backend : fastest_backend;
-    int64_t started_at = nanoseconds_now(), decode_ns = 0;
-    JpegDecoder *decoder = call->has_files ? new_jpeg_decoder(call->exif) : NULL;
-    bool ok = decoder || !call->has_files;
-    for (Py_ssize_t i; ok && (i = progress->next_item++) < call->outputs.count;) {
-        Item *item = &progress->items[i];
-        Axes axes;
-        ok = plan_axes(&item->job, &axes);
-        if (ok && decoder) {
-            const int64_t start = nanoseconds_now();
-            progress->is_skipped[i] = !decode_source(decoder, &item->jpeg, &item->job, &axes);
-            decode_ns += nanoseconds_now() - start;
-        }
-        ok = ok && (progress->is_skipped[i] || resample_image(&item->job, &axes, backend));
-    }
-    backend->flush();
-    free_jpeg_decoder(decoder);
-    scratch_trim();
-    if (!ok) progress->is_out_of_memory = true;
-    progress->decode_ns += decode_ns;
-    progress->total_ns += nanoseconds_now() - started_at;
+    return (call->batch.has_files ? read_jpeg(call, index, window, item)
+                                  : read_source(call, index, window, &views->source, &item->job)) &&
+           read_output(call, index, &views->output, &item->job) &&
+           read_box(call, index, window, &item->job);
 }
 
 static PyObject *skipped_rows(const bool *is_skipped, Py_ssize_t count) {
@@ -306,71 +256,84 @@ static PyObject *skipped_rows(const bool *is_skipped, Py_ssize_t count) {
 }
 
 /* Validates every image before it writes any output. */
-static PyObject *resample_all(const ResampleArgs *call) {
-    Py_ssize_t count = call->outputs.count;
-    Item *items = PyMem_Calloc(count, sizeof(Item) + sizeof(bool));
-    if (!items) return PyErr_NoMemory();
-    Progress progress = {.call = call, .items = items, .is_skipped = (bool *)(items + count)};
-    bool ok = true;
-    for (Py_ssize_t i = 0; ok && i < count; i++) ok = read_item(call, i, &items[i]);
+static PyObject *resample_all(ResampleArgs *call) {
+    Batch *batch = &call->batch;
+    const Py_ssize_t count = batch->count = call->outputs.count;
+    /* Files and stacked arrays are held as a whole, so their rows have nothing to release. */
+    const bool keeps_views = call->sources.tuple || call->outputs.tuple;
+    Views *views = PyMem_Calloc(keeps_views ? count : 1, sizeof(Views));
+    batch->items = PyMem_Malloc(count * sizeof(Item));
+    batch->is_skipped = PyMem_Calloc(count, sizeof(bool));
+    bool ok = (views && batch->items && batch->is_skipped) || PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = read_item(call, i, &views[keeps_views ? i : 0], &batch->items[i]);
     if (ok) {
         PyThreadState *thread = PyEval_SaveThread();
-        if (call->queue)
-            run_on_threads(call->queue, call->threads, run_items, &progress);
-        else
-            run_items(&progress);
+        ok = run_batch(batch);
         PyEval_RestoreThread(thread);
-        if (progress.is_out_of_memory) ok = PyErr_NoMemory();
+        if (!ok) PyErr_NoMemory();
     }
-    /* By now the items have left the CPU's cache, so they are read again only if they hold views. */
-    for (Py_ssize_t i = 0; (call->sources.tuple || call->outputs.tuple) && i < count; i++) {
-        PyBuffer_Release(&items[i].source);
-        PyBuffer_Release(&items[i].output);
+    for (Py_ssize_t i = 0; views && keeps_views && i < count; i++) {
+        PyBuffer_Release(&views[i].source);
+        PyBuffer_Release(&views[i].output);
     }
-    PyObject *skipped = ok ? skipped_rows(progress.is_skipped, count) : NULL;
-    PyMem_Free(items);
-    const double decode = 1e-9 * progress.decode_ns, total = 1e-9 * progress.total_ns;
-    return skipped ? Py_BuildValue("N(dd)", skipped, decode, total - decode) : NULL;
+    PyObject *skipped = ok ? skipped_rows(batch->is_skipped, count) : NULL;
+    PyMem_Free(views);
+    PyMem_Free(batch->items);
+    PyMem_Free(batch->is_skipped);
+    if (!skipped) return NULL;
+    return Py_BuildValue("N(dd)", skipped, 1e-9 * batch->decode_ns, 1e-9 * batch->transform_ns);
 }
 
 static const char QUEUE_NAME[] = "feedline.queue";
 
 /* A converter for "O&", from None or a pair of a queue and a number of threads. */
 static int read_threads(PyObject *object, void *address) {
-    ResampleArgs *call = address;
+    Batch *batch = address;
     PyObject *queue;
     if (object == Py_None) return true;
     if (!PyTuple_Check(object)) return REJECT("threads must be a tuple of a queue and a count");
-    return PyArg_ParseTuple(object, "Oi", &queue, &call->threads) &&
-           (call->queue = PyCapsule_GetPointer(queue, QUEUE_NAME)) &&
-           (call->threads > 0 || REJECT("the count of threads must be at least 1"));
+    return PyArg_ParseTuple(object, "Oi", &queue, &batch->threads) &&
+           (batch->queue = PyCapsule_GetPointer(queue, QUEUE_NAME)) &&
+           (batch->threads > 0 || REJECT("the count of threads must be at least 1"));
 }
 
-static bool read_sources(PyObject *sources, PyObject *points, ResampleArgs *call) {
-    call->has_files = points != Py_None;
-    if (!call->has_files) return read_images(sources, "sources", &call->sources);
-    return open_blobs(sources, &call->files) && open_blobs(points, &call->entry_points) &&
-           (call->files.count == call->entry_points.count ||
-            REJECT("with entry_points, sources must be a list that has a file for each"));
+static bool read_sources(PyObject *sources, PyObject *points, PyObject *handle, Store *store,
+                         ResampleArgs *call) {
+    call->batch.has_files = points != Py_None || handle != Py_None;
+    if (!call->batch.has_files) return read_images(sources, "sources", &call->sources);
+    if (!open_blobs(sources, &call->files)) return false;
+    if (points != Py_None)
+        return open_blobs(points, &call->entry_points) &&
+               (call->files.count == call->entry_points.count ||
+                REJECT("with entry_points, sources must be a list that has a file for each"));
+    call->batch.store = store;
+    return PyArg_Parse(handle, "(iiKKK)", &store->fd, &store->append_fd, &store->seed,
+                       &store->buckets, &store->max_bytes);
 }
 
 static PyObject *call_resample(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
     static char *names[] = {"sources", "windows",      "boxes", "flips",    "outputs",
                             "filter",  "scale",        "shift", "planar",   "padding",
-                            "fill",    "entry_points", "exif",  "threads",  "portable",
-                            NULL};
+                            "fill",    "entry_points", "exif",  "threads",  "store",
+                            "portable", NULL};
     PyObject *sources, *windows, *boxes, *flips, *outputs, *scale, *shift, *points = Py_None;
     const char *filter, *padding = NULL;
-    int planar;
+    PyObject *handle = Py_None;
+    int planar, exif = false, portable = false;
+    Store store = {0};
     ResampleArgs call = {0};
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zO&OpO&p:resample", names, &sources,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOsOOp|zO&OpO&Op:resample", names, &sources,
                                      &windows, &boxes, &flips, &outputs, &filter, &scale, &shift,
                                      &planar, &padding, read_fill, call.shared.fill, &points,
-                                     &call.exif, read_threads, &call, &call.portable))
+                                     &exif, read_threads, &call.batch, &handle, &portable))
         return NULL;
     call.shared.planar = planar;
-    bool ok = read_sources(sources, points, &call) && read_images(outputs, "outputs", &call.outputs);
-    Py_ssize_t count = call.has_files ? call.files.count : call.sources.count;
+    call.batch.exif = exif;
+    call.batch.backend = portable ? &portable_backend : fastest_backend;
+    bool ok = read_sources(sources, points, handle, &store, &call) &&
+              read_images(outputs, "outputs", &call.outputs);
+    Py_ssize_t count = call.batch.has_files ? call.files.count : call.sources.count;
     ok = ok &&
          (call.outputs.count == count || REJECT("outputs must have one array per source")) &&
          read_table(windows, "windows", "int64", "l", count, 4, &call.windows) &&

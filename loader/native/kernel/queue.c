@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "kernel.h"
+#include "batch.h"
 
 /* Either a function that `starts` threads are still to begin, or with no `run`, a task in Python. */
 typedef struct Entry {

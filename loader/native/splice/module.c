@@ -46,32 +46,11 @@ static PyObject *call_digest(PyObject *Py_UNUSED(module), PyObject *args) {
     return end_call(&call, digests);
 }
 
-static Outcome load_or_scan(Workspace *work, Bytes file, Store *store, bool may_scan,
-                            EntryPoint *points) {
-    Jpeg jpeg;
-    Outcome outcome = parse_jpeg(file, false, &jpeg);
-    if (outcome != INTACT) return outcome;
-    const size_t count = entry_point_count(file.size);
-    Digest key = {0};
-    Lookup lookup = ON_DISK;
-    if (count && store->buckets) {
-        key = digest_of(file, store->seed);
-        if ((lookup = load_entry_points(store, key, points, count)) == FOUND) return INTACT;
-    }
-    if (count && !may_scan) return NOT_SCANNED;
-    outcome = scan_jpeg(work, &jpeg, points, count);
-    if (outcome == INTACT && lookup == MISSING) save_entry_points(store, key, points, count);
-    return outcome;
-}
-
-static size_t entry_point_bytes(Bytes file) {
-    return entry_point_count(file.size) * sizeof(EntryPoint);
-}
-
 static PyObject *scan_all(Call *call, uint8_t *outcomes, Store *store, bool may_scan) {
     const Blobs files = call->files;
     size_t total = 0;
-    for (Py_ssize_t row = 0; row < files.count; row++) total += entry_point_bytes(files.rows[row]);
+    for (Py_ssize_t row = 0; row < files.count; row++)
+        total += entry_point_bytes(files.rows[row].size);
     PyObject *points = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)total);
     PyObject *slices = points ? PyBytes_FromStringAndSize(NULL, files.count * sizeof(Slice)) : NULL;
     if (slices) {
@@ -80,7 +59,7 @@ static PyObject *scan_all(Call *call, uint8_t *outcomes, Store *store, bool may_
         for (Py_ssize_t row = 0; row < files.count; row++) {
             EntryPoint *output = (EntryPoint *)(PyBytes_AS_STRING(points) + start);
             outcomes[row] = load_or_scan(call->work, files.rows[row], store, may_scan, output);
-            const Slice slice = {start, entry_point_bytes(files.rows[row])}, none = {-1, 0};
+            const Slice slice = {start, entry_point_bytes(files.rows[row].size)}, none = {-1, 0};
             ((Slice *)PyBytes_AS_STRING(slices))[row] = outcomes[row] == INTACT ? slice : none;
             start += slice.size;
         }
@@ -115,7 +94,7 @@ typedef struct {
 } Row;
 
 static bool prepare_row(Bytes file, Bytes points, Row *row) {
-    if (points.data && points.size != entry_point_bytes(file))
+    if (points.data && points.size != entry_point_bytes(file.size))
         return PyErr_Format(PyExc_ValueError, "the entry points are not those of their file");
     if (points.size)
         row->output = PyByteArray_FromStringAndSize(NULL, file.size + EXTRA_OUTPUT_BYTES);

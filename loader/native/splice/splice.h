@@ -115,6 +115,10 @@ static inline size_t entry_point_count(size_t file_bytes) {
     return file_bytes < 8192 || file_bytes >= MAX_FILE_BYTES ? 0 : file_bytes / 128;
 }
 
+static inline size_t entry_point_bytes(size_t file_bytes) {
+    return entry_point_count(file_bytes) * sizeof(EntryPoint);
+}
+
 /* Reads every code, and fills `points`, which has room for `count` entry points. */
 Outcome scan_jpeg(Workspace *work, const Jpeg *jpeg, EntryPoint *points, size_t count);
 
@@ -152,11 +156,9 @@ typedef struct {
     int error; /* the errno of a failed write */
 } Store;
 
-typedef enum { FOUND, MISSING, ON_DISK } Lookup;
-
-/* Does not wait for a record that is not in the page cache, since scanning again is faster. */
-Lookup load_entry_points(const Store *store, Digest key, EntryPoint *points, size_t count);
-void save_entry_points(Store *store, Digest key, const EntryPoint *points, size_t count);
+/* Fills `points` from the store, or else scans the file and stores them. Unless `may_scan` is set,
+ * a file that is large enough to have entry points is not scanned, and nothing is stored. */
+Outcome load_or_scan(Workspace *work, Bytes file, Store *store, bool may_scan, EntryPoint *points);
 
 #pragma GCC visibility pop
 

@@ -47,7 +47,10 @@ static ssize_t read_if_cached(int fd, const struct iovec parts[2], off_t offset)
     return preadv(fd, parts, 2, offset);
 }
 
-Lookup load_entry_points(const Store *store, Digest key, EntryPoint *points, size_t count) {
+typedef enum { FOUND, MISSING, ON_DISK } Lookup;
+
+/* Does not wait for a record that is not in the page cache, since scanning again is faster. */
+static Lookup load_entry_points(const Store *store, Digest key, EntryPoint *points, size_t count) {
     const uint64_t record = find_slot(store, key).record;
     if (!record) return MISSING;
     uint64_t checksum;
@@ -60,7 +63,7 @@ Lookup load_entry_points(const Store *store, Digest key, EntryPoint *points, siz
     return ON_DISK;
 }
 
-void save_entry_points(Store *store, Digest key, const EntryPoint *points, size_t count) {
+static void save_entry_points(Store *store, Digest key, const EntryPoint *points, size_t count) {
     uint64_t checksum = checksum_of(key, points, count);
     const struct iovec parts[] = {{&checksum, sizeof checksum},
                                   {(void *)points, count * sizeof *points}};
@@ -77,4 +80,21 @@ void save_entry_points(Store *store, Digest key, const EntryPoint *points, size_
     if (fits && (!is_written ||
                  pwrite(store->fd, &slot, sizeof slot, find_slot(store, key).position) < 0))
         store->error = errno;
+}
+
+Outcome load_or_scan(Workspace *work, Bytes file, Store *store, bool may_scan, EntryPoint *points) {
+    Jpeg jpeg;
+    Outcome outcome = parse_jpeg(file, false, &jpeg);
+    if (outcome != INTACT) return outcome;
+    const size_t count = entry_point_count(file.size);
+    Digest key = {0};
+    Lookup lookup = ON_DISK;
+    if (count && store->buckets) {
+        key = digest_of(file, store->seed);
+        if ((lookup = load_entry_points(store, key, points, count)) == FOUND) return INTACT;
+    }
+    if (count && !may_scan) return NOT_SCANNED;
+    outcome = scan_jpeg(work, &jpeg, points, count);
+    if (outcome == INTACT && lookup == MISSING) save_entry_points(store, key, points, count);
+    return outcome;
 }

@@ -22,6 +22,7 @@ def resample(
     entry_points: Sequence[bytes | memoryview | None] | None = None,
     exif: bool = False,
     threads: tuple[object, int] | None = None,
+    store: tuple[int, int, int, int, int] | None = None,
     portable: bool = False,
 ) -> tuple[list[int], tuple[float, float]]:
     """Resize or pad, flip, normalize and transpose each source's box into its output.
@@ -54,6 +55,8 @@ def resample(
     exif: whether a file's EXIF orientation counts.
     threads: a queue from `new_queue`, and how many of its threads share the images. The caller,
         which must not be one of them, only waits. By default it does the work itself.
+    store: a `StoreHandle` to load the entry points from, unless they are given. If any file is
+        damaged, or must be scanned for its entry points, then every file is skipped.
     portable: use the plain C code, which gives the same bytes.
 
     Returns the skipped rows, and the threads' seconds spent decoding and transforming. A bad

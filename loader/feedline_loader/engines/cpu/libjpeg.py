@@ -10,6 +10,7 @@ from feedline_loader.engines.cpu import _kernel
 from feedline_loader.engines.cpu.transform import KernelPass, Seconds, Threads, run_kernel
 from feedline_loader.images.splicing import EntryPoints
 from feedline_loader.planning.steps import Output, OutputFormat
+from feedline_loader.storage.entry_point_store import StoreHandle
 
 IS_AVAILABLE = bool(
     # The original libjpeg gives other pixels than libjpeg-turbo, which is also DALI's decoder.
@@ -19,14 +20,15 @@ IS_AVAILABLE = bool(
 
 def decode_and_resample(
     files: Sequence[Any],
-    entry_points: EntryPoints,
+    entry_points: EntryPoints | None,
     exif: bool,
     kernel_pass: KernelPass,
     output_format: OutputFormat,
     output: Output,
     threads: Threads | None = None,
+    store: StoreHandle | None = None,
 ) -> tuple[list[int], Seconds]:
     """Returns the rows that DALI must decode instead, and the time taken."""
     if not IS_AVAILABLE:
         return list(range(len(files))), (0.0, 0.0)
-    return run_kernel(files, kernel_pass, output_format, output, entry_points, exif, threads)
+    return run_kernel(files, kernel_pass, output_format, output, entry_points, exif, threads, store)

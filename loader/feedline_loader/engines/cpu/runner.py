@@ -64,22 +64,28 @@ class ChunkRunner:
     ) -> list[Seconds]:
         """One call of the kernel, in which each thread holds one decoded image at a time."""
         ((name, view),) = job.views.items()
-        output, output_format = outputs[name], view.output_format
-        # All NumPy calls come before the scan, which evicts NumPy's code from the CPU's cache.
+        output, output_format, scanner = outputs[name], view.output_format, self.decoder.scanner
         row_bytes = window_bytes(kernel_pass.step.window, op.channels)
         count, size = rows_at_once(row_bytes, self.memory.capacity, self._min_chunks(job))
-        points = self.decoder.scanner.entry_points(job.images)
-        if all(each is None for each in points):
-            return self._run_in_stages(job, outputs, points)
-        threads = self.workers.queue, count
-        with self.memory.reserve(size):
-            rows, seconds = decode_and_resample(
-                job.images, points, op.exif, kernel_pass, output_format, output, threads
-            )
+
+        def run(points: EntryPoints | None) -> tuple[list[int], Seconds]:
+            threads, store = (self.workers.queue, count), scanner.store_handle
+            with self.memory.reserve(size):
+                return decode_and_resample(
+                    job.images, points, op.exif, kernel_pass, output_format, output, threads, store
+                )
+
+        rows, seconds = run(None)
+        if len(rows) == len(job):  # Some files are new or damaged, or none is a baseline JPEG.
+            points = scanner.entry_points(job.images)
+            if any(each is not None for each in points):
+                rows, seconds = run(points)
+            if len(rows) == len(job):
+                return self._run_in_stages(job, outputs, points)
         if not rows:
             return [seconds]
-        rest, rest_points = [output[row] for row in rows], [points[row] for row in rows]
-        return [seconds, *self._run_in_stages(job.select(rows), {name: rest}, rest_points)]
+        rest = [output[row] for row in rows]
+        return [seconds, *self._run_in_stages(job.select(rows), {name: rest})]
 
     def _run_in_stages(
         self, job: ImageJob, outputs: dict[str, Output], points: EntryPoints | None = None

@@ -28,6 +28,7 @@ from feedline_loader.planning.steps import (
     View,
     rects,
 )
+from feedline_loader.storage.entry_point_store import StoreHandle
 from feedline_protocol.finishing import Finishing
 
 StepPath = tuple[str | int, ...]
@@ -135,6 +136,7 @@ def run_kernel(
     entry_points: EntryPoints | None = None,
     exif: bool = False,
     threads: Threads | None = None,
+    store: StoreHandle | None = None,
 ) -> tuple[list[int], Seconds]:
     """See `_kernel.resample`."""
     step, padding = kernel_pass.step, kernel_pass.padding
@@ -153,6 +155,7 @@ def run_kernel(
         entry_points,
         exif,
         threads,
+        store,
     )
 
 
