@@ -67,6 +67,7 @@ class ImagePlan:
         """The area of the largest image that padding or a warp produces."""
         self._steps: list[Step] = [Resample.whole(size)]
         self._transforms: list[Callable[[], PointTransform]] = []
+        self._crops_a_resize = False
 
     def transforms(self) -> list[PointTransform]:
         """The transforms that boxes and masks replay to follow the image. Made only on request."""
@@ -90,6 +91,7 @@ class ImagePlan:
         box = rects(corner, corner + size * scale)
         # After a resize, the filter still reads the pixels just outside the crop.
         window = step.window if step.filter else box.astype(np.int64)
+        self._crops_a_resize |= step.filter is not None
         self._steps[-1] = replace(step, window=window, box=box, size=size)
         self._move_points(lambda: _scale_and_shift("crop", 1, -origin, size), size)
         self.min_size = (1, 1)
@@ -171,7 +173,9 @@ class ImagePlan:
     def view(self, compact: bool = False) -> View:
         """The planned steps. With `compact`, the output keeps its layout but stays uint8."""
         uint8 = OutputFormat.uint8(self.channels, self.output_format.planar)
-        steps = (s.with_minimal_window() if isinstance(s, Resample) else s for s in self._steps)
+        steps = self._steps
+        if self._crops_a_resize:  # Otherwise each window is its box.
+            steps = [s.with_minimal_window() if isinstance(s, Resample) else s for s in steps]
         return View(tuple(steps), uint8 if compact else self.output_format, self.size)
 
     def _last_resample(self) -> Resample:
