@@ -46,6 +46,12 @@ static inline Lane carried_to(const uint8_t *at) {
     return lane_at(at - NEAR) ^ lane_at(at - MIDDLE) ^ lane_at(at - FAR);
 }
 
+USES_CRC static uint32_t add_bytes(uint32_t crc, const uint8_t *at, const uint8_t *end) {
+    for (; end - at >= 8; at += 8) crc = add_word(crc, word_at(at));
+    for (; at < end; at++) crc = add_byte(crc, *at);
+    return crc;
+}
+
 /* Copies `size` bytes to `to`, and adds them to `crc`. Overwrites them and the FAR bytes before.
  *
  * XOR is faster than the CRC instruction, so it moves all of the data into the last few kilobytes,
@@ -71,9 +77,7 @@ USES_CRC static uint32_t add_and_copy(uint32_t crc, uint8_t *at, size_t size, La
         finish_stores();
     }
     memcpy(to, at, end - at);
-    for (; end - at >= 8; at += 8) crc = add_word(crc, word_at(at));
-    for (; at < end; at++) crc = add_byte(crc, *at);
-    return crc;
+    return add_bytes(crc, at, end);
 }
 
 static uint32_t masked(uint32_t crc) { return (~crc >> 15 | ~crc << 17) + 0xA282EAD8; }
@@ -83,8 +87,52 @@ USES_CRC static bool has_length(const uint8_t *header, uint64_t length) {
            little32(header + LENGTH_BYTES) == masked(add_word(UINT32_MAX, length));
 }
 
+static bool has_checksum(const uint8_t *footer, uint32_t crc, Extent extent) {
+    return little32(footer) == extent.checksum && masked(crc) == extent.checksum;
+}
+
+#ifdef __x86_64__
+enum { VECTORS = 4, BLOCK_BYTES = VECTORS * sizeof(__m512i) };
+
+/* A CRC stays the same if 16 bytes are dropped, and the carry-less products of their halves with
+ * these factors are XORed into the bytes BLOCK_BYTES later. Only the last block then remains. */
+static const long long LOW_FACTOR = 0xDCB17AA4, HIGH_FACTOR = 0xB9E02B86;
+
+__attribute__((target("avx512f,vpclmulqdq"))) static uint32_t crc_by_multiplying(Bytes data) {
+    const uint8_t *at = data.data, *const end = at + data.size;
+    if (data.size < BLOCK_BYTES) return add_bytes(UINT32_MAX, at, end);
+    const __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(HIGH_FACTOR, LOW_FACTOR));
+    __m512i sums[VECTORS];
+    for (int i = 0; i < VECTORS; i++) sums[i] = _mm512_loadu_si512(at + i * sizeof *sums);
+    sums[0] ^= _mm512_maskz_set1_epi32(1, -1); /* the CRC's initial value */
+    for (at += BLOCK_BYTES; end - at >= BLOCK_BYTES; at += BLOCK_BYTES)
+        for (int i = 0; i < VECTORS; i++)
+            sums[i] = _mm512_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                      _mm512_clmulepi64_epi128(sums[i], factors, 0x11) ^
+                      _mm512_loadu_si512(at + i * sizeof *sums);
+    uint8_t last[BLOCK_BYTES];
+    memcpy(last, sums, sizeof last);
+    return add_bytes(add_bytes(0, last, last + sizeof last), at, end);
+}
+
+/* For a record that fits in the core's cache. Processors with these instructions also copy without
+ * fetching the target from memory, so the record is read straight to its place. */
+static bool read_at_once(int fd, Extent extent, uint8_t *to, Bytes *payload) {
+    to = aligned_like(to, extent.offset);
+    *payload = (Bytes){to + HEADER_BYTES, (size_t)extent.length - HEADER_BYTES - FOOTER_BYTES};
+    return read_exactly(fd, to, (size_t)extent.length, extent.offset) &&
+           has_length(to, payload->size) &&
+           has_checksum(payload->data + payload->size, crc_by_multiplying(*payload), extent);
+}
+#endif
+
 bool read_record(int fd, Extent extent, uint8_t *to, Bytes *payload) {
     if (extent.length < HEADER_BYTES + FOOTER_BYTES || !HAS_CRC) return false;
+#ifdef __x86_64__
+    if (extent.length <= PIECE_BYTES && __builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("vpclmulqdq"))
+        return read_at_once(fd, extent, to, payload);
+#endif
     to = aligned_like(to, 0);
     *payload = (Bytes){to, (size_t)extent.length - HEADER_BYTES - FOOTER_BYTES};
     /* The kernel's copy fetches each line of its target from memory before it overwrites it. So the
@@ -100,7 +148,6 @@ bool read_record(int fd, Extent extent, uint8_t *to, Bytes *payload) {
             (!done && !has_length(first, payload->size)))
             return false;
         crc = add_and_copy(crc, piece, size, (Lane *)(to + done));
-        if (size == left)
-            return little32(piece + size) == extent.checksum && masked(crc) == extent.checksum;
+        if (size == left) return has_checksum(piece + size, crc, extent);
     }
 }

@@ -112,9 +112,11 @@ def test_files_beyond_a_limit_are_left_unread(roots, tmp_path):
 
 def test_records_of_any_length_are_checked_and_parsed(tmp_path):
     rng = np.random.default_rng(0)
-    # The checksum changes its method at 5,307 bytes, and a record is read in pieces of 262,144.
-    sizes = (*range(9), *range(5_230, 5_330), *range(262_060, 262_150), 267_500, 1_000_003, 5)
-    images = [rng.bytes(size) for size in sizes]
+    # A record is read in pieces of 262,144 bytes. The checksum of a piece changes its method at
+    # 5,307 bytes, or with AVX-512 and a single piece, works on blocks of 256.
+    near_limit = np.arange(5_230, 5_330)
+    sizes = (*range(520), *near_limit, *range(262_060, 262_150), *(262_144 + near_limit), 1_000_003)
+    images = [rng.bytes(size) for size in (*sizes, 5)]
     records = [frame_record(encode_example({"image": image, "label": [7]})) for image in images]
     rows = read_records(tmp_path, records)
     assert not rows.unread
