@@ -2,13 +2,17 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 
 from feedline_loader.planning.steps import Array, Rects, areas
+
+Result = TypeVar("Result")
 
 DEFAULT_DECODE_MEMORY = 512 << 20
 
@@ -34,6 +38,18 @@ class DecodeMemory:
             with self._released:
                 self._used -= size
                 self._released.notify()
+
+    def submit(self, workers: Executor, size: int, task: Callable[[], Result]) -> Future[Result]:
+        """Wait for room on this thread, and then submit a task that holds it until the task ends.
+
+        The workers must never wait for memory themselves, because its holder may wait for them.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(self.reserve(size))
+            future = workers.submit(task)
+            reservation = stack.pop_all()
+        future.add_done_callback(lambda _: reservation.close())
+        return future
 
 
 def window_bytes(windows: Rects, channels: int) -> Array:

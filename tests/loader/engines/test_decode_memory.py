@@ -1,7 +1,10 @@
 import ctypes
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -64,6 +67,41 @@ def test_one_large_jpeg_reserves_its_memory_for_one_thread_only():
     with patch.object(engine._memory, "reserve", wraps=engine._memory.reserve) as reserve:
         engine.new_runner()(job, {"": job.views[""].allocate(np.empty)})
     assert {call.args for call in reserve.call_args_list} == {(2 * 40 * 50 * 3 + 300 * 400 * 3,)}
+
+
+def test_a_submitted_task_holds_its_memory_until_it_ends_in_any_way():
+    memory, release = DecodeMemory(10), threading.Event()
+    with ThreadPoolExecutor(1) as workers:
+        memory.submit(workers, 1, release.wait)
+        memory.submit(workers, 2, lambda: 1 / 0)
+        memory.submit(workers, 4, int).cancel()
+        held = memory._used
+        release.set()
+    with pytest.raises(RuntimeError):
+        memory.submit(workers, 8, int)
+    assert (held, memory._used) == (3, 0)
+
+
+def test_jpegs_and_pngs_that_compete_for_memory_do_not_deadlock():
+    # In its own process, because a deadlocked engine would keep Python from exiting.
+    program = """
+import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+from feedline import ops
+from feedline_loader.engines.cpu.engine import TunedEngine
+from support.images import encoded, picture
+from support.in_process import crop_job
+
+run = TunedEngine(2, decode_memory=10_000).new_runner()
+
+def decode(kind):
+    job = crop_job([encoded(picture(0, 40, 50), kind)] * 8, lambda s: (0, 0, *s), ops.Decode())
+    run(job, {"": job.views[""].allocate(np.empty)})
+
+list(ThreadPoolExecutor(4).map(decode, ["JPEG", "PNG", "JPEG"] * 50))
+"""
+    tests = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", program], cwd=tests, timeout=60, check=True)
 
 
 def test_a_thread_does_not_keep_the_memory_of_a_large_photo():

@@ -54,7 +54,8 @@ def resample(
         and its output is not written, unless it is an intact baseline JPEG that holds its window.
     exif: whether a file's EXIF orientation counts.
     threads: a queue from `new_queue`, and how many of its threads share the images. The caller,
-        which must not be one of them, only waits. By default it does the work itself.
+        which must not be one of them, only waits, and must hold nothing that their tasks wait for.
+        By default it does the work itself.
     store: a `StoreHandle` to load the entry points from, unless they are given. If any file is
         damaged, or must be scanned for its entry points, then every file is skipped.
     portable: use the plain C code, which gives the same bytes.

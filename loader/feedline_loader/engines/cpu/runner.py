@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -98,18 +99,18 @@ class ChunkRunner:
             return self._transform(cached, outputs)
         max_bytes = min(_MAX_CHUNK_BYTES, self.memory.capacity // self.threads)
         chunks = split_rows(plan.decoded_bytes(), max_bytes, self._max_rows(job))
-        return self._run_all(
-            partial(self._decode_then_transform, plan, outputs, *chunk) for chunk in chunks
+        decode = partial(self._decode_then_transform, plan, outputs)
+        return _results(
+            [self.memory.submit(self.workers, size, partial(decode, rows)) for rows, size in chunks]
         )
 
     def _decode_then_transform(
-        self, plan: DecodePlan, outputs: dict[str, Output], rows: slice, size: int
+        self, plan: DecodePlan, outputs: dict[str, Output], rows: slice
     ) -> Seconds:
-        with self.memory.reserve(size):
-            started_at = time.perf_counter()
-            chunk = self.decoder.decode(plan, rows)
-            decode = time.perf_counter() - started_at
-            return decode, _time(self._transform_chunk, chunk, outputs, rows)
+        started_at = time.perf_counter()
+        chunk = self.decoder.decode(plan, rows)
+        decode = time.perf_counter() - started_at
+        return decode, _time(self._transform_chunk, chunk, outputs, rows)
 
     def _transform(self, job: ImageJob, outputs: dict[str, Output]) -> list[Seconds]:
         if kernel_pass := _sole_pass(job):
@@ -120,29 +121,29 @@ class ChunkRunner:
             )
             return [seconds]
         step = self._max_rows(job)
-        tasks = [
-            partial(_time, self._transform_chunk, job.select(rows), outputs, rows)
+        futures = [
+            self.workers.submit(_time, self._transform_chunk, job.select(rows), outputs, rows)
             for rows in (slice(start, start + step) for start in range(0, len(job), step))
         ]
-        return [(0.0, seconds) for seconds in self._run_all(tasks)]
+        return [(0.0, seconds) for seconds in _results(futures)]
 
     def _transform_chunk(self, chunk: ImageJob, outputs: dict[str, Output], rows: slice) -> None:
         for name, view in chunk.views.items():
             transform_view(self.transform_pool, name, chunk.images, view, outputs[name][rows])
-
-    def _run_all(self, tasks: Iterable[Callable[[], Result]]) -> list[Result]:
-        futures = list(map(self.workers.submit, tasks))
-        # Even after a failure, no thread may still be writing when the outputs are reused. Waiting
-        # for the last chunk first wakes this thread least often.
-        for future in reversed(futures):
-            future.exception()
-        return [future.result() for future in futures]
 
     def _min_chunks(self, job: ImageJob) -> int:
         return min_chunks(len(job), self.threads)
 
     def _max_rows(self, job: ImageJob) -> int:
         return math.ceil(len(job) / self._min_chunks(job))
+
+
+def _results(futures: list[Future[Result]]) -> list[Result]:
+    # Even after a failure, no thread may still be writing when the outputs are reused. Waiting
+    # for the last chunk first wakes this thread least often.
+    for future in reversed(futures):
+        future.exception()
+    return [future.result() for future in futures]
 
 
 def _sole_pass(job: ImageJob) -> KernelPass | None:
