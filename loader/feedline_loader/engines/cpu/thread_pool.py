@@ -1,6 +1,7 @@
 """The tuned CPU engine's threads, which run both tasks in Python and calls of the kernel."""
 
 import atexit
+import os
 import threading
 import weakref
 from collections import deque
@@ -71,3 +72,12 @@ def _close_pools() -> None:
     """The process would abort if Python ended while a thread was inside DALI."""
     for pool in list(_pools):
         pool.close()
+
+
+def _forget_threads() -> None:
+    """A forked child lacks the threads, and would hang if it tried to wake them."""
+    for pool in list(_pools):
+        pool._stop.detach()
+
+
+os.register_at_fork(after_in_child=_forget_threads)

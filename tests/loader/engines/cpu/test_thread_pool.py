@@ -84,3 +84,20 @@ pool = ThreadPool(2)
 pool.submit(lambda: (time.sleep(0.3), print("done")))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "done\n"
+
+
+def test_a_forked_child_exits_although_it_lacks_the_threads():
+    program = """
+import os, signal, sys, time
+from feedline_loader.engines.cpu.thread_pool import ThreadPool
+pool = ThreadPool(4)
+for _ in range(2):
+    time.sleep(0.2)  # Every thread is waiting for the queue by now.
+    pool.submit(int).result()
+time.sleep(0.2)
+if not os.fork():
+    signal.alarm(20)
+    sys.exit()
+print(os.wait()[1], pool.submit(int, "7").result())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0 7\n"
