@@ -74,7 +74,8 @@ class Rows:
     columns: dict[str, StoredColumn]
     """Each column is an array whose first axis is the rows, or a list of bytes-like objects,
     strings or arrays. In TFRecord, an int64 or float feature is always a 1-D array, and a bytes
-    feature is its single value, or a Python list if it has no values or several."""
+    feature is its single value, or a Python list if it has no values or several. A column of
+    images may be a `Blobs` instead of a list, and its rows then cannot be assigned."""
     errors: dict[int, str] = field(default_factory=dict)
     """Why a row could not be read, by row number. That row's values are meaningless."""
     image_sizes: dict[str, NDArray[np.int64]] = field(default_factory=dict)
