@@ -102,7 +102,8 @@ def test_a_slice_keeps_its_slot_and_dropped_batches_free_theirs(
 
 def test_unused_slots_are_given_back(recipe, photos):
     with Server(photos, "--client-timeout", 3) as own, Loader(recipe, own.address) as loader:
-        kept = [batch for _ in range(5) for batch in loader]
+        # Enough that the prefetched batches, which stay, take well under a third of the slots.
+        kept = [batch for _ in range(10) for batch in loader]
         peak = own.status()["shared_memory_bytes"]
         del kept
         eventually(lambda: own.status()["shared_memory_bytes"] < peak / 3)
