@@ -108,8 +108,19 @@ class ConsistencyCheck:
 
         The script may only have inspected a few batches, which is no disagreement.
         """
-        is_active = not self._is_over and os.getpid() == self._pid
-        if is_active and self._log.is_newest(ended) and not ended.is_finished:
+        if not ended.is_finished:
+            self._publish_if_newest(ended)
+
+    def report_last_step(self, finished: Pass) -> None:
+        """Publish that a pass is finished, since the framework may not ask it for another batch.
+
+        By this rank's next pass, a rank that reads ahead may have stopped polling.
+        """
+        if not self._is_exact:
+            self._publish_if_newest(finished)
+
+    def _publish_if_newest(self, ended: Pass) -> None:
+        if not self._is_over and os.getpid() == self._pid and self._log.is_newest(ended):
             with suppress(*self._store.errors):
                 self._publish(ended)
 
