@@ -95,7 +95,7 @@ class Prefetcher:
                 batch = [deliver(self._wait_for_batch(pending))]
                 del pending
                 tracker.advance(current, cursor, is_delivered=batch[0] is not SKIPPED)
-                if check and current.is_finished:
+                if check and current.is_finished and current is tracker.followed:
                     check.report_last_step(current)
                 # Save the window for the next pass before yielding the last batch, because a
                 # trainer that knows the length never calls next() again.

@@ -108,21 +108,19 @@ class ConsistencyCheck:
 
         The script may only have inspected a few batches, which is no disagreement.
         """
-        if not ended.is_finished:
-            self._publish_if_newest(ended)
+        is_active = not self._is_over and os.getpid() == self._pid
+        if is_active and self._log.is_newest(ended) and not ended.is_finished:
+            with suppress(*self._store.errors):
+                self._publish(ended)
 
     def report_last_step(self, finished: Pass) -> None:
         """Publish that a pass is finished, since the framework may not ask it for another batch.
 
         By this rank's next pass, a rank that reads ahead may have stopped polling.
         """
-        if not self._is_exact:
-            self._publish_if_newest(finished)
-
-    def _publish_if_newest(self, ended: Pass) -> None:
-        if not self._is_over and os.getpid() == self._pid and self._log.is_newest(ended):
-            with suppress(*self._store.errors):
-                self._publish(ended)
+        if not (self._is_exact or self._is_over):
+            with suppress(*self._store.errors), self._polling:
+                self._publish(finished)
 
     def _publish(self, current: Pass) -> PassReport:
         mine = self._log.report(current)
