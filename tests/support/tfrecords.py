@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from feedline_loader.blobs import Blobs
 from feedline_loader.sources.tfrecord.example import encode_example
 from feedline_loader.sources.tfrecord.framing import frame_record
 from support.images import encoded, picture
@@ -49,7 +50,7 @@ def numbered(count, start=0):
 
 def plain(value):
     """A column's value as built-in types, for comparing."""
-    if isinstance(value, list):
+    if isinstance(value, list | Blobs):
         return [plain(item) for item in value]
     if isinstance(value, np.ndarray):
         return value.tolist()
