@@ -30,7 +30,6 @@ from feedline_loader.sources.tfrecord.framing import frame_record
 from feedline_loader.sources.tfrecord.source import TFRecordSource
 from feedline_loader.storage import spans
 from feedline_loader.storage.roots import Roots
-from feedline_loader.storage.spans import as_rows
 from feedline_protocol.errors import FeedlineError
 from feedline_protocol.sources import TFRecord
 
@@ -145,7 +144,7 @@ def fuzz_spans(rng: random.Random, native: Any, path: Path) -> str:
         *(sys.maxsize, sys.maxsize),
     )
     is_stacked = not all(isinstance(each, list) for each in columns)
-    columns = [as_rows(each, buffer, 2) for each in columns]
+    columns = [spans.as_rows(each, buffer, 2) for each in columns]
     for row in {0, 1} - set(unread):
         values, (offset, length) = [column[row] for column in columns], extents[row]
         if keys:

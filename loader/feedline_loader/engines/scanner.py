@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-from feedline_loader.images.splicing import NO_STORE, EntryPoints, Outcome, scan
+from feedline_loader.images.splicing import EntryPoints, Outcome, scan
 from feedline_loader.row_errors import BadRows
 from feedline_loader.storage.entry_point_store import EntryPointStore, StoreHandle
 
@@ -29,7 +29,8 @@ class Scanner:
         if rows := found.rows_with(Outcome.NOT_SCANNED):
             points = list(found.entry_points)
             found = found._replace(entry_points=points)
-            scan_and_store = partial(scan, store=store.prepare_to_write() if store else NO_STORE)
+            handle = store.prepare_to_write() if store else self.store_handle
+            scan_and_store = partial(scan, store=handle)
             tasks = [rows[at : at + _ROWS_PER_TASK] for at in range(0, len(rows), _ROWS_PER_TASK)]
             scans = self._workers.map(scan_and_store, ([files[r] for r in task] for task in tasks))
             for task, scanned in zip(tasks, scans, strict=True):

@@ -74,8 +74,8 @@ def prepare(
     if HAS_EXTENSION:  # Prepares common files in C. Rows whose size is still 0 are prepared below.
         files = prepare_passthrough(tuple(files), sizes, channels == 1, exif, max_pixels)
     images = EncodedImages(files, sizes, {})
-    images.sizes[list(forced)] = 0
-    for row in np.flatnonzero(images.sizes[:, 0] == 0).tolist():
+    sizes[list(forced)] = 0
+    for row in np.flatnonzero(sizes[:, 0] == 0).tolist():
         try:
             files[row], sizes[row], loss = _prepare_one(
                 bytes(blobs[row]), channels, exif, max_pixels, conversion, row in forced
